@@ -1,0 +1,89 @@
+"""Timing and reporting, shared by the benchmarks."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import jax
+
+ROUNDS = 9
+SECONDS_PER_ROUND = 0.06
+FRESH_PROCESSES = 3
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def race(ways: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[str, float]:
+    """Each way's median seconds per call. They take turns, so that noise falls on all alike."""
+    counts = {}
+    for name, call in ways.items():
+        call()
+        counts[name] = max(1, int(SECONDS_PER_ROUND / min(seconds(call), seconds(call))))
+    samples = {name: [] for name in ways}
+    for _ in range(rounds):
+        for name, call in ways.items():
+            start = time.perf_counter()
+            for _ in range(counts[name]):
+                call()
+            samples[name].append((time.perf_counter() - start) / counts[name])
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def in_fresh_processes(script: str, case: str, ways: list[str]) -> dict[str, dict[str, float]]:
+    """For each way, the medians of the figures that `script case way` prints as JSON."""
+    runs = {way: [] for way in ways}
+    for _ in range(FRESH_PROCESSES):
+        for way in ways:
+            output = subprocess.check_output([sys.executable, script, case, way], text=True)
+            runs[way].append(json.loads(output))
+    return {
+        way: {key: statistics.median(run[key] for run in figures) for key in figures[0]}
+        for way, figures in runs.items()
+    }
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held. Linux only."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
+def format_time(value: float) -> str:
+    if value < 1e-3:
+        return f"{value * 1e6:.3g} µs"
+    return f"{value * 1e3:.3g} ms" if value < 1 else f"{value:.3g} s"
+
+
+def report(case: str, times: dict[str, float], targets: dict[str, float] | None = None) -> None:
+    """Prints each peer's time over jaxmeta's, and the least that this ratio is meant to be."""
+    print(f"\n{case}\n  {'jaxmeta':<28}{format_time(times['jaxmeta']):>10}")
+    for name, value in times.items():
+        if name != "jaxmeta":
+            ratio = value / times["jaxmeta"]
+            target = (targets or {}).get(name)
+            verdict = (
+                f"  target {target:.2f}: {'met' if ratio >= target else 'MISSED'}" if target else ""
+            )
+            print(f"  {name:<28}{format_time(value):>10}  {ratio:7.2f}×{verdict}", flush=True)
+
+
+def report_growth(case: str, times: dict[int, float]) -> None:
+    """Prints the time per item at each size, which stays level if growth is linear."""
+    cells = (f"{count:,}: {format_time(value / count)}" for count, value in times.items())
+    print(f"\n{case}\n  {'   '.join(cells)}", flush=True)
+
+
+def print_machine() -> None:
+    print(
+        f"JAX {jax.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores "
+        f"({platform.machine()}), {jax.device_count()} × {jax.devices()[0].device_kind}"
+    )

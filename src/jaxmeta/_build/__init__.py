@@ -1,0 +1,1 @@
+"""From metas to arrays."""

@@ -1,0 +1,1 @@
+"""The values. This room imports no other."""

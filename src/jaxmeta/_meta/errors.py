@@ -1,0 +1,69 @@
+"""The errors, and what their messages share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class MetaError(ValueError):
+    """A description is invalid, or cannot be used as asked."""
+
+
+class MismatchError(MetaError):
+    """Values disagree with their metas. `diff` holds every mismatch."""
+
+    def __init__(self, message: str, diff: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.diff = diff
+
+
+class ReadError(MetaError):
+    """A file or a JSON text cannot be read."""
+
+
+class UnknownNameError(MetaError, KeyError):
+    """A look-up failed. It is a `KeyError` too, as subscripting leads callers to expect."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that a terminal shows them and obeys none."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def located(path: str | None, error: Exception) -> Exception:
+    """`error`, with the place where it arose before its message."""
+    if path:
+        error.args = (f"{printable(path)}: {error}",)
+    return error
+
+
+def suggestions(name: str, known: Iterable[str]) -> str:
+    """A clause that offers the known names nearest to `name`, or nothing."""
+    nearest = difflib.get_close_matches(name, list(known), n=3, cutoff=0.6)
+    return f"; did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def format_bytes(count: int) -> str:
+    """A byte count in binary units."""
+    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+    power = max(count.bit_length() - 1, 0) // 10
+    if not 0 < power < len(units):
+        return f"{count:,} B"
+    return f"{count / 1024**power:.1f} {units[power]}"
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """An optional dependency, or an error that says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MetaError(
+            f"this needs {module}, which is not installed; "
+            f'in jaxmeta\'s folder, run: pip install ".[{extra}]"'
+        ) from error

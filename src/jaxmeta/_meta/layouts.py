@@ -1,0 +1,76 @@
+"""Layouts: a letter for each axis, and the padding or blocking of one of them."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from .errors import MetaError
+from .shapes import Shape, as_dim, count_blocks, format_shape
+
+# Each padded or blocked layout: the letter of the axis, the multiple, and whether it is blocked.
+_PACKED = {
+    "NHWC4": ("C", 4, False),
+    "HW4": ("W", 4, False),
+    "NC4": ("C", 4, False),
+    "NC4HW4": ("C", 4, True),
+    "NC8HW8": ("C", 8, True),
+}
+_BATCH_LETTERS = "NBAEFGJ"
+_PACKED_NAME = re.compile(f"[{_BATCH_LETTERS}]*?({'|'.join(_PACKED)})")
+
+
+class Layout(NamedTuple):
+    name: str
+    letters: str
+    padded_axis: int | None = None
+    multiple: int = 1
+    is_blocked: bool = False
+
+    def storage_shape(self, shape: Shape) -> Shape:
+        if self.padded_axis is None:
+            return shape
+        dims = list(shape)
+        blocks = count_blocks(dims[self.padded_axis], self.multiple)
+        if self.is_blocked:
+            dims[self.padded_axis] = blocks
+            return (*dims, self.multiple)
+        dims[self.padded_axis] = None if blocks is None else as_dim(f"({blocks})*{self.multiple}")
+        return tuple(dims)
+
+    def require_rank(self, shape: Shape | None) -> None:
+        if shape is None or ... in shape or len(shape) != len(self.letters):
+            raise MetaError(
+                f"layout {self.name} has {len(self.letters)} axes, "
+                f"which does not fit shape {format_shape(shape)}"
+            )
+
+    def permutation_to(self, target: "Layout") -> tuple[int, ...]:
+        """For each axis of `target`, its place in this layout."""
+        if sorted(self.letters) != sorted(target.letters):
+            raise MetaError(f"cannot turn {self.name} into {target.name}, which has other letters")
+        return tuple(map(self.letters.index, target.letters))
+
+    def batched(self, count: int) -> str:
+        """This layout's name, behind `count` letters that it does not use."""
+        unused = [letter for letter in _BATCH_LETTERS if letter not in self.letters]
+        if count > len(unused):
+            raise MetaError(f"layout {self.name} has no letters left for {count} batch dims")
+        return "".join(reversed(unused[:count])) + self.name
+
+
+@functools.lru_cache(maxsize=256)
+def parse_layout(spelling: str) -> Layout:
+    if not isinstance(spelling, str):
+        raise TypeError(f'a layout is a str such as "NHWC", found {spelling!r}')
+    name = spelling.upper()
+    letters = re.sub("[^A-Z]", "", name)
+    packed = _PACKED_NAME.fullmatch(name)
+    is_valid = spelling.isascii() and letters and (packed or letters == name)
+    if not is_valid or len(set(letters)) < len(letters):
+        raise MetaError(
+            f"bad layout {spelling!r}; write distinct axis letters, or one of {', '.join(_PACKED)}"
+        )
+    if not packed:
+        return Layout(name, letters)
+    letter, multiple, is_blocked = _PACKED[packed[1]]
+    return Layout(name, letters, letters.index(letter), multiple, is_blocked)

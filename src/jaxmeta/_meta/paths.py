@@ -1,0 +1,63 @@
+"""Paths: the keys that lead to a leaf, joined by `/`."""
+
+import fnmatch
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
+
+_KEY_FIELDS = {DictKey: "key", GetAttrKey: "name", SequenceKey: "idx", FlattenedIndexKey: "key"}
+
+
+def join(*parts: str) -> str:
+    return "/".join(filter(None, parts))
+
+
+def flatten_with_paths(
+    tree: Any, is_leaf: Callable[[Any], bool]
+) -> tuple[list[str], list[Any], Any]:
+    """The paths, the leaves and the structure of `tree`."""
+    variable_type = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    variables: dict[tuple[Any, ...], None] = {}
+
+    def visit(keys: tuple[Any, ...], node: Any) -> bool:
+        if isinstance(node, variable_type):
+            variables[keys] = None
+        return is_leaf(node)
+
+    if variable_type:
+        keyed, treedef = jax.tree.flatten_with_path(tree, visit, is_leaf_takes_path=True)
+    else:
+        keyed, treedef = jax.tree.flatten_with_path(tree, is_leaf)
+    paths = []
+    for keys, _ in keyed:
+        if variables:
+            # An NNX Variable only wraps its value, so the key that follows it says nothing.
+            keys = tuple(key for depth, key in enumerate(keys) if keys[:depth] not in variables)
+        paths.append("/".join(map(_key_text, keys)))
+    return paths, [leaf for _, leaf in keyed], treedef
+
+
+def _key_text(key: Any) -> str:
+    field = _KEY_FIELDS.get(type(key))
+    return str(getattr(key, field) if field else key)
+
+
+@functools.lru_cache(maxsize=256)
+def _glob_pattern(glob: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(glob))
+
+
+def matches(glob: str, path: str) -> bool:
+    if not isinstance(glob, str):
+        raise TypeError(f"a glob is a str, found {glob!r}")
+    return _glob_pattern(glob).match(path) is not None
+
+
+def as_strings(value: str | Iterable[str]) -> tuple[str, ...]:
+    """One string or several, so that a bare one is never taken letter by letter."""
+    return (value,) if isinstance(value, str) else tuple(value)

@@ -1,0 +1,177 @@
+"""Where a tensor lives: devices, meshes, partition specs and memory kinds."""
+
+import collections
+import functools
+import math
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeAlias
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+
+from .errors import MetaError
+from .shapes import Shape, format_shape
+
+Splits: TypeAlias = tuple[tuple[str, ...], ...]  # for each dim, the mesh axes that split it
+
+
+def as_sharding(placement: Any) -> Sharding | None:
+    if placement is None or isinstance(placement, Sharding):
+        return placement
+    if isinstance(placement, jax.Device):
+        sharding: Sharding = jax.sharding.make_single_device_sharding(placement)
+        return sharding
+    hint = "; a spec needs its mesh: NamedSharding(mesh, spec)"
+    raise TypeError(
+        f"expected a Sharding or a Device, found {placement!r}"
+        + (hint if isinstance(placement, PartitionSpec) else "")
+    )
+
+
+def find_device(device: Any) -> Sharding | None:
+    """The sharding for a `device=` argument, which may be a name such as `"gpu:1"`."""
+    if not isinstance(device, str):
+        return as_sharding(device)
+    platform, colon, index = device.lower().partition(":")
+    if not platform or (colon and not index.isdecimal()):
+        raise MetaError(f'bad device {device!r}; write "cpu", "gpu", "tpu" or "gpu:1"')
+    try:
+        devices = jax.local_devices(backend=platform)
+    except RuntimeError:
+        raise MetaError(
+            f"device {device!r} is absent: JAX finds no {platform} here, "
+            f"and runs on {jax.default_backend()}"
+        ) from None
+    if int(index or 0) >= len(devices):
+        raise MetaError(f"device {device!r} is absent: the last is {platform}:{len(devices) - 1}")
+    return as_sharding(devices[int(index or 0)])
+
+
+def is_abstract(sharding: Sharding | None) -> bool:
+    return isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)
+
+
+def devices_of(sharding: Any) -> list[Any]:
+    return sorted(sharding.device_set, key=lambda device: device.id)
+
+
+def platform_of(sharding: Sharding | None) -> str | None:
+    if sharding is None or is_abstract(sharding):
+        return None
+    return str(devices_of(sharding)[0].platform)
+
+
+def is_offloaded(sharding: Sharding | None) -> bool:
+    """Whether the memory is the host's, and not the device's own."""
+    return sharding is not None and sharding.memory_kind not in (None, "device")
+
+
+def splits_of(spec: Iterable[Any], rank: int = 0) -> Splits:
+    """`spec` in one spelling, with no more trailing unsplit dims than `rank` calls for."""
+    splits = []
+    for entry in spec:
+        if entry is PartitionSpec.UNCONSTRAINED:
+            raise MetaError(f"{spec} leaves a dim unconstrained, so it describes no array")
+        splits.append(() if entry is None else entry if isinstance(entry, tuple) else (entry,))
+    while splits and not splits[-1]:
+        splits.pop()
+    return (*splits, *[()] * (rank - len(splits)))
+
+
+def spec_of(splits: Iterable[tuple[str, ...]]) -> PartitionSpec:
+    return PartitionSpec(
+        *(axes[0] if len(axes) == 1 else axes or None for axes in splits_of(splits))
+    )
+
+
+def respec(sharding: NamedSharding, splits: Iterable[tuple[str, ...]]) -> NamedSharding:
+    return NamedSharding(sharding.mesh, spec_of(splits), memory_kind=sharding.memory_kind)
+
+
+def remesh(sharding: NamedSharding, mesh: Any) -> NamedSharding:
+    memory_kind = sharding.memory_kind if is_offloaded(sharding) else None
+    return NamedSharding(mesh, sharding.spec, memory_kind=memory_kind)
+
+
+def portable(sharding: Sharding | None) -> Sharding | None:
+    """What is left of a sharding without its devices."""
+    if not isinstance(sharding, NamedSharding):
+        return None
+    mesh = sharding.mesh
+    return remesh(sharding, AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types))
+
+
+@functools.lru_cache(maxsize=1024)
+def identity_of(sharding: Sharding) -> Hashable:
+    """A key on which `P("d")` and `P("d", None)` agree."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    return sharding.mesh, splits_of(sharding.spec), sharding.memory_kind or "device"
+
+
+@functools.lru_cache(maxsize=4096)
+def shard_shape(sharding: Sharding, shape: Shape | None) -> Shape | None:
+    """One device's part of `shape`, as far as its dims are known. Refuses an uneven split."""
+    if shape is None:
+        return None
+    if not isinstance(sharding, NamedSharding):
+        if not all(isinstance(dim, int) for dim in shape):
+            return shape
+        try:
+            return tuple(sharding.shard_shape(shape))  # type: ignore[arg-type]
+        except ValueError as error:
+            raise MetaError(str(error)) from None
+    known = shape[: shape.index(...)] if ... in shape else shape
+    splits = splits_of(sharding.spec, len(known))
+    if known is shape and len(sharding.spec) > len(shape):
+        raise MetaError(
+            f"{format_spec(sharding.spec)} has {len(sharding.spec)} entries, "
+            f"but shape {format_shape(shape)} has {len(shape)} dims"
+        )
+    dims = list(shape)
+    for axis, (dim, mesh_axes) in enumerate(zip(known, splits, strict=False)):
+        ways = math.prod(sharding.mesh.shape[name] for name in mesh_axes)
+        if isinstance(dim, int):
+            if dim % ways:
+                raise MetaError(
+                    f"dim {axis} of {format_shape(shape)} is {dim}, which mesh axis "
+                    f"{' × '.join(map(repr, mesh_axes))} cannot split {ways} ways; "
+                    "pad the dim, or split another"
+                )
+            dims[axis] = dim // ways
+    return tuple(dims)
+
+
+def format_spec(spec: PartitionSpec) -> str:
+    return f"P({', '.join(map(repr, spec))})"
+
+
+def format_sharding(sharding: Sharding | None, *, with_mesh: bool = True) -> str:
+    if sharding is None:
+        return "unplaced"
+    if isinstance(sharding, NamedSharding):
+        text = format_spec(spec_of(splits_of(sharding.spec)))
+        if with_mesh:
+            text += f" on {format_mesh(sharding.mesh)}"
+    else:
+        text = ", ".join(f"{device.platform}:{device.id}" for device in devices_of(sharding))
+    return f"{text} in {sharding.memory_kind}" if is_offloaded(sharding) else text
+
+
+def format_mesh(mesh: Any) -> str:
+    return f"mesh({', '.join(f'{name}={size}' for name, size in mesh.shape.items())})"
+
+
+def fullest_device(loads: Iterable[tuple[Sharding | None, int]]) -> int:
+    """The most bytes on one device, given the bytes per device under each sharding."""
+    by_sharding: collections.Counter[Sharding | None] = collections.Counter()
+    for sharding, nbytes in loads:
+        by_sharding[sharding] += nbytes
+    everywhere = 0
+    by_device: collections.Counter[Any] = collections.Counter()
+    for sharding, nbytes in by_sharding.items():
+        if sharding is None or is_abstract(sharding):
+            everywhere += nbytes
+        else:
+            by_device.update(dict.fromkeys(sharding.device_set, nbytes))
+    return everywhere + max(by_device.values(), default=0)

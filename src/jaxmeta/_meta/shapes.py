@@ -1,0 +1,137 @@
+"""Shapes: tuples of sizes, names, expressions, `None` and at most one `...`."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from .errors import MetaError, suggestions
+from .expressions import Polynomial, parse
+
+Dim: TypeAlias = int | str | EllipsisType | None
+Shape: TypeAlias = tuple[Dim, ...]
+
+# JAX has no unknown dim, so each `None` travels through it as a symbol with this prefix.
+UNKNOWN_PREFIX = "_unknown_"
+
+
+def as_shape(shape: Any) -> Shape | None:
+    """`shape` validated, in its normal form."""
+    if shape is None:
+        return None
+    if type(shape) is tuple and all(type(dim) is int and dim >= 0 for dim in shape):
+        return shape
+    if isinstance(shape, str | bytes) or not isinstance(shape, Sequence | np.ndarray):
+        raise TypeError(f"a shape is a tuple of dims, found {shape!r}; write ({shape!r},)")
+    dims = tuple(map(as_dim, shape))
+    if dims.count(...) > 1:
+        raise MetaError(f"a shape has at most one ..., found {format_shape(dims)}")
+    return dims
+
+
+def as_dim(dim: Any) -> Dim:
+    if dim is None or dim is ...:
+        return dim
+    if isinstance(dim, str):
+        return _to_dim(parse(dim), dim)
+    if jax.export.is_symbolic_dim(dim):
+        return None if UNKNOWN_PREFIX in str(dim) else as_dim(str(dim))
+    size = as_int(dim, "a dim is an int, a name, None or ...")
+    if size < -1:
+        raise MetaError(f"a dim cannot be negative, found {size}; None or -1 is an unknown dim")
+    return None if size == -1 else size
+
+
+def as_int(value: Any, expectation: str) -> int:
+    """`value` as a Python int. Bools and floats are refused."""
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+        raise TypeError(f"{expectation}, found {value!r}")
+    return operator.index(value)
+
+
+def _to_dim(value: Polynomial | int, source: str) -> int | str:
+    size = Polynomial.of(value).constant
+    if size is None:
+        return str(value)
+    if size < 0:
+        raise MetaError(f"dim {source!r} comes to {size}, and a dim cannot be negative")
+    return size
+
+
+def dim_names(shape: Iterable[Dim] | None) -> set[str]:
+    return {name for dim in shape or () if isinstance(dim, str) for name in parse(dim).names}
+
+
+def as_bindings(sizes: Mapping[str, Any], known: set[str]) -> dict[str, Polynomial]:
+    """The arguments of `bind`, validated against the names that occur."""
+    bindings = {}
+    for name, size in sizes.items():
+        require_name(name, known)
+        dim = as_dim(size)
+        if dim is None or dim is ...:
+            raise MetaError(f"cannot bind {name} to {size!r}; give a size or an expression")
+        bindings[name] = parse(str(dim))
+    return bindings
+
+
+def require_name(name: str, known: set[str]) -> None:
+    if name not in known:
+        listing = f" (the names are {', '.join(sorted(known))})" if known else ""
+        raise MetaError(f"no dim is named {name!r}{listing}{suggestions(str(name), known)}")
+
+
+def bind_shape(shape: Shape | None, bindings: Mapping[str, Polynomial]) -> Shape | None:
+    if shape is None:
+        return None
+    return tuple(_bind_dim(dim, bindings) if isinstance(dim, str) else dim for dim in shape)
+
+
+def _bind_dim(dim: str, bindings: Mapping[str, Polynomial]) -> Dim:
+    try:
+        value = parse(dim).evaluate(bindings)
+    except MetaError as error:
+        raise MetaError(f"cannot bind dim {dim!r}: {error}") from None
+    return _to_dim(value, dim)
+
+
+def count_blocks(dim: Dim, block: int) -> Dim:
+    """How many blocks cover `dim`, the last of them perhaps in part."""
+    if isinstance(dim, str):
+        return as_dim(f"({dim} + {block - 1})//{block}")
+    return -(-dim // block) if isinstance(dim, int) else dim
+
+
+def ranked(shape: Shape | None) -> Shape:
+    """`shape`, if its rank is known."""
+    if shape is None or ... in shape:
+        raise MetaError(
+            f"the rank of {format_shape(shape)} is unknown; state it with .replace(shape=...)"
+        )
+    return shape
+
+
+def static(shape: Shape | None) -> tuple[int, ...]:
+    """`shape`, if all its dims are sizes."""
+    for axis, dim in enumerate(ranked(shape)):
+        if dim is None:
+            raise MetaError(
+                f"axis {axis} of {format_shape(shape)} is unknown; "
+                "state it with .replace(shape=...)"
+            )
+        if isinstance(dim, str):
+            names = sorted(dim_names(shape))
+            raise MetaError(
+                f"{format_shape(shape)} has unbound dims: {', '.join(names)}; "
+                f"call .bind({', '.join(f'{name}=...' for name in names)})"
+            )
+    return shape  # type: ignore[return-value]
+
+
+def format_shape(shape: Iterable[Any] | None) -> str:
+    if shape is None:
+        return "[*]"
+    dims = ("?" if dim is None else "..." if dim is ... else str(dim) for dim in shape)
+    return f"[{','.join(dims)}]"

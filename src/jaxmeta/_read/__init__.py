@@ -1,0 +1,1 @@
+"""From functions and files to metas."""

@@ -1,0 +1,154 @@
+"""Hypothesis strategies for metas, and for arrays that match them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from ._build.programs import with_weak_type
+from ._build.targets import require_dtype
+from ._meta import dtypes as _dtypes
+from ._meta.errors import MetaError, import_extra
+from ._meta.shapes import Shape, ranked
+from ._meta.tensor import TensorMeta
+from ._meta.tree import TreeMeta, as_metas
+
+if TYPE_CHECKING:
+    from hypothesis import strategies as st
+else:
+    st = import_extra("hypothesis.strategies", "hypothesis")
+
+__all__ = ["arrays", "dtypes", "shapes", "tensor_metas", "tree_metas"]
+
+_NUMERIC = ("bool", "int", "float", "complex")
+_NAMES = ("batch", "seq", "width")
+
+
+def dtypes(*, kinds: Sequence[str] = _NUMERIC, buildable: bool = True) -> st.SearchStrategy[Any]:
+    """Dtypes of these kinds, of which there are also `"key"`, `"float0"` and `"string"`.
+
+    With `buildable`, only those that JAX can build under the x64 setting at the time of the draw.
+    """
+    known = [*_dtypes.BY_NAME.values(), *map(_dtypes.as_dtype, ("key<fry>", "key<rbg>"))]
+    if unknown := set(kinds) - {_dtypes.traits(dtype).kind for dtype in known}:
+        raise MetaError(f"unknown kinds of dtype: {sorted(unknown)}")
+    chosen = st.sampled_from([dtype for dtype in known if _dtypes.traits(dtype).kind in kinds])
+    if not buildable:
+        return chosen
+    return chosen.filter(lambda dtype: _dtypes.traits(dtype).buildable).map(_dtypes.canonical_dtype)
+
+
+def shapes(
+    *,
+    min_rank: int = 0,
+    max_rank: int = 4,
+    min_size: int = 0,
+    max_size: int = 5,
+    static: bool = True,
+) -> st.SearchStrategy[Shape]:
+    """Shapes, scalar and empty ones too. Unless `static`, with names, expressions and `None`."""
+    dims: st.SearchStrategy[Any] = st.integers(min_size, max_size)
+    if not static:
+        names = st.sampled_from(_NAMES)
+        dims |= names | st.none() | names.map("2*{}".format) | names.map("{} + 1".format)
+    return st.lists(dims, min_size=min_rank, max_size=max_rank).map(tuple)
+
+
+_any_dtypes, _any_shapes = dtypes, shapes
+
+
+@st.composite
+def tensor_metas(
+    draw: st.DrawFn,
+    *,
+    dtypes: st.SearchStrategy[Any] | None = None,
+    shapes: st.SearchStrategy[Any] | None = None,
+    mesh: Any = None,
+) -> TensorMeta:
+    """`TensorMeta`s that `zeros` can build, by default. With a `mesh`, sharded over it."""
+    meta = TensorMeta(
+        draw(_any_shapes() if shapes is None else shapes),
+        draw(_any_dtypes().filter(_has_zero) if dtypes is None else dtypes),
+        name=draw(st.none() | st.sampled_from(("x", "kernel", "dense/bias"))),
+    )
+    kind = _dtypes.traits(meta.dtype).kind
+    if kind in ("int", "float", "complex") and draw(st.booleans()) and draw(st.booleans()):
+        meta = meta.replace(weak_type=True)
+    if mesh is None or kind in ("string", "float0"):
+        return meta
+    shape = list(ranked(meta.shape))
+    spec: list[Any] = [None] * len(shape)
+    for name, ways in mesh.shape.items():
+        free = [axis for axis, dim in enumerate(shape) if spec[axis] is None and type(dim) is int]
+        axis = draw(st.sampled_from([None, *free]))
+        if axis is not None:
+            shape[axis], spec[axis] = shape[axis] * ways, name
+    return meta.replace(shape=shape, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def _has_zero(dtype: Any) -> bool:
+    return bool(np.zeros((), dtype) == 0)
+
+
+def tree_metas(
+    leaves: st.SearchStrategy[TensorMeta] | None = None, *, max_leaves: int = 6
+) -> st.SearchStrategy[TreeMeta]:
+    """`TreeMeta`s of nested dicts, lists and tuples."""
+
+    def containers(children: st.SearchStrategy[Any]) -> st.SearchStrategy[Any]:
+        items = st.lists(children, max_size=3)
+        keys = st.sampled_from(("a", "b", "bias", "layer"))
+        return st.dictionaries(keys, children, max_size=3) | items | items.map(tuple)
+
+    leaves = tensor_metas() if leaves is None else leaves
+    return st.recursive(containers(leaves), containers, max_leaves=max_leaves).map(TreeMeta)
+
+
+@st.composite
+def arrays(draw: st.DrawFn, metas: Any) -> Any:
+    """Arrays that match `metas`, placed as they say, with finite values. Unbound dims are drawn."""
+    tree = as_metas(metas)
+    sizes = st.integers(1, 4)
+    tree = tree.bind({name: draw(sizes) for name in sorted(tree._dim_names())})
+
+    def draw_array(_: str, meta: TensorMeta) -> Any:
+        require_dtype(meta.dtype, "data", "jax")
+        dims = (...,) if meta.shape is None else meta.shape
+        shape: list[Any] = []
+        for dim in dims:
+            shape += (
+                draw(shapes(max_rank=2)) if dim is ... else [draw(sizes) if dim is None else dim]
+            )
+        meta = meta.replace(shape=shape)
+        values = _draw_values(draw, meta)
+        if _dtypes.traits(meta.dtype).kind in ("string", "float0"):
+            return values
+        return jax.device_put(with_weak_type(jax.device_put(values), meta.weak_type), meta.sharding)
+
+    return tree._rebuild(tree._each(draw_array))
+
+
+def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> Any:
+    shape: Any = meta.storage_shape
+    row = _dtypes.traits(meta.dtype)
+    random = np.random.default_rng(draw(st.integers(0, 2**32)))
+    if row.kind == "string":
+        words = np.array(draw(st.lists(st.text(max_size=4), min_size=1, max_size=4)), meta.dtype)
+        return np.asarray(words[random.integers(len(words), size=shape)], meta.dtype)
+    if row.kind == "float0":
+        return np.zeros(shape, meta.dtype)
+    if row.kind == "key":
+        impl = jax.random.key_impl(jax.numpy.zeros((), meta.dtype))
+        data = random.integers(2**32, size=(*shape, row.bits // 32), dtype=np.uint32)
+        return jax.random.wrap_key_data(data, impl=impl)
+    if row.kind in ("bool", "int"):
+        low, high = _dtypes.integer_range(meta.dtype)
+        wide = np.int64 if low else np.uint64
+        return random.integers(low, high, shape, wide, endpoint=True).astype(meta.dtype)
+    values = random.uniform(0.25, 4, shape)
+    if _has_zero(meta.dtype):
+        values = values * random.integers(-1, 2, shape)
+    if row.kind == "complex":
+        values = values + 1j * random.uniform(-4, 4, shape)
+    return np.asarray(values).astype(meta.dtype)

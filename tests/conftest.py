@@ -1,0 +1,126 @@
+import contextlib
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from jax.sharding import AxisType, Mesh
+
+ROOT = Path(__file__).parent.parent
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("JAXMETA_EXAMPLES", "25")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="fail, and do not skip, if this optional module is missing",
+    )
+
+
+def pytest_configure(config):
+    for module in config.getoption("--require"):
+        importlib.import_module(module)
+
+
+def make_mesh(*axis_types):
+    devices = np.array(jax.devices("cpu")).reshape(4, 2)
+    return Mesh(devices, ("data", "model"), axis_types=axis_types)
+
+
+MESHES = {
+    "auto": (AxisType.Auto, AxisType.Auto),
+    "explicit": (AxisType.Explicit, AxisType.Explicit),
+    "mixed": (AxisType.Explicit, AxisType.Auto),
+}
+
+
+@pytest.fixture(params=MESHES)
+def mesh(request):
+    return make_mesh(*MESHES[request.param])
+
+
+@pytest.fixture
+def auto_mesh():
+    return make_mesh(*MESHES["auto"])
+
+
+@pytest.fixture
+def explicit_mesh():
+    return make_mesh(*MESHES["explicit"])
+
+
+@pytest.fixture(params=[False, True], ids=["x32", "x64"])
+def x64(request):
+    with jax.enable_x64(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def count_compiles():
+    """A context that gives a list with an entry for each compilation inside it."""
+
+    @contextlib.contextmanager
+    def counting():
+        compiles = []
+
+        def listen(event, *_, **__):
+            if event.endswith("backend_compile_duration"):
+                compiles.append(event)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield compiles
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return counting
+
+
+def python_environment(**variables):
+    """The environment for a child process that imports the jaxmeta under test."""
+    import jaxmeta
+
+    return {**os.environ, "PYTHONPATH": str(Path(jaxmeta.__file__).parent.parent), **variables}
+
+
+@pytest.fixture
+def run_python():
+    """Runs Python with these arguments in a fresh process, and gives what it printed."""
+
+    def run(*arguments, **variables):
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            env=python_environment(**variables),
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
