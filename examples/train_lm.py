@@ -1,0 +1,122 @@
+"""Trains a small language model on Python's own help text, or on a file that you name."""
+
+import argparse
+import functools
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from rich.progress import Progress
+from transformer import Config, forward, init_params
+
+import jaxmeta as jm
+
+CONFIG = Config()
+MICROBATCHES, MICROBATCH_SIZE = 2, 8
+
+KV = jm.TensorMeta(("batch", "context", "heads", "width // heads"), "float32")
+CACHE = jm.TreeMeta([{"k": KV, "v": KV}] * CONFIG.layers)
+
+
+def batches(data, seed):
+    random = np.random.default_rng(seed)
+    while True:
+        starts = random.integers(len(data) - CONFIG.context, size=(MICROBATCHES, MICROBATCH_SIZE, 1))
+        window = data[starts + np.arange(CONFIG.context + 1)].astype(np.int32)
+        yield {"tokens": window[..., :-1], "targets": window[..., 1:]}
+
+
+def loss_of(params, batch):
+    logits, _ = forward(params, batch["tokens"], CONFIG)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]).mean()
+
+
+def init_state(optimizer, key):
+    params = init_params(key, CONFIG)
+    return {"params": params, "optimizer": optimizer.init(params), "step": jnp.int32(0)}
+
+
+def train_step(optimizer, state, sums, batch):
+    """Adds each microbatch's gradients to `sums`, and applies their mean."""
+
+    def accumulate(sums, microbatch):
+        loss, grads = jax.value_and_grad(loss_of)(state["params"], microbatch)
+        return optax.tree.add(sums, grads), loss
+
+    sums, losses = jax.lax.scan(accumulate, sums, batch)
+    mean = optax.tree.scale(1 / MICROBATCHES, sums)
+    updates, moments = optimizer.update(mean, state["optimizer"], state["params"])
+    params = optax.apply_updates(state["params"], updates)
+    return {"params": params, "optimizer": moments, "step": state["step"] + 1}, sums, losses.mean()
+
+
+def train(data, steps):
+    optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 6e-3, steps // 20, steps))
+    init = functools.partial(init_state, optimizer)
+    key = jax.random.key(0)
+
+    metas = jm.eval_meta(init, key)  # nothing is allocated yet
+    print(f"{metas['params'].size:,} parameters; the state takes {metas.nbytes:,} bytes")
+    state = jax.jit(init)(key)
+    sums = jm.zeros(metas["params"].cast_floats("float32"))
+
+    traces = 0
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(*arguments):
+        nonlocal traces
+        traces += 1
+        return train_step(optimizer, *arguments)
+
+    losses = []
+    loader = batches(data, seed=0)
+    with Progress() as progress:
+        bar = progress.add_task("training", total=steps)
+        for _ in range(steps):
+            state, sums, loss = step(state, sums, next(loader))
+            sums = jm.refill(sums, 0)  # the same memory again
+            losses.append(float(loss))
+            progress.update(bar, advance=1, description=f"loss {losses[-1]:.2f}")
+    print(f"loss {losses[0]:.2f} -> {np.mean(losses[-10:]):.2f}; traces of the step: {traces}")
+    return state["params"]
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def sample(params, prompt, key, count):
+    sizes = {name: getattr(CONFIG, name) for name in ("context", "heads", "width")}
+    cache = jm.zeros(CACHE.bind(sizes, batch=count))
+    logits, cache = forward(params, jnp.tile(prompt, (count, 1)), CONFIG, cache)
+
+    def next_token(carry, position):
+        logits, cache = carry
+        token = jax.random.categorical(jax.random.fold_in(key, position), logits[:, -1] / 0.6)
+        return forward(params, token[:, None], CONFIG, cache, position), token
+
+    positions = jnp.arange(len(prompt), CONFIG.context)
+    return jax.lax.scan(next_token, (logits[:, -1:], cache), positions)[1].T
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", nargs="?", type=Path, help="a text file to learn from")
+    parser.add_argument("--steps", type=int, default=1000)
+    options = parser.parse_args()
+    try:
+        text = options.text.read_bytes() if options.text else "".join(topics.values()).encode()
+    except OSError as error:
+        parser.error(str(error))
+    if len(text) <= CONFIG.context or options.steps < 1:
+        parser.error(f"it takes a step or more, and a text of over {CONFIG.context} bytes")
+
+    data = np.frombuffer(text, np.uint8)
+    params = train(data, options.steps)
+    prompt = data[:4].astype(np.int32)
+    for tokens in sample(params, prompt, jax.random.key(1), count=4).tolist():
+        print("sample:", repr(bytes([*prompt, *tokens]).decode(errors="replace")))
+
+
+if __name__ == "__main__":
+    main()
