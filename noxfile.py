@@ -41,7 +41,9 @@ def types(session):
 def tests(session):
     """The tests and every example in the docs, on the newest JAX that this Python can have."""
     session.install(".", *TEST)
-    run_tests(session, "-n", "auto", require=["flax", "equinox", "optax", "onnx", "orbax.checkpoint"])
+    run_tests(
+        session, "-n", "auto", require=["flax", "equinox", "optax", "onnx", "orbax.checkpoint"]
+    )
 
 
 @nox.session(python="3.11" if IN_CI else None)
@@ -63,7 +65,9 @@ def wheel(session):
         session.run("python", "examples/train_lm.py", "--steps", "20")
         if (ROOT / ".git").exists():
             session.install("--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}")
-        session.run("python", "-c", "import jaxmeta as jm; print(jm.ones(jm.TensorMeta((2,), 'bf16')))")
+        session.run(
+            "python", "-c", "import jaxmeta as jm; print(jm.ones(jm.TensorMeta((2,), 'bf16')))"
+        )
 
 
 @nox.session(default=False)

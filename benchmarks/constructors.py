@@ -1,5 +1,6 @@
 """zeros, full and refill beside what people write by hand: python benchmarks/constructors.py"""
 
+import gc
 import itertools
 import json
 import math
@@ -92,6 +93,8 @@ def first_call(shapes, way, sharding=None):
     jax.jit(jnp.sin)(np.float32(1)).block_until_ready()
     # optax is given arrays that exist already.
     ready = with_optax(shapes, sharding) if WAYS[way] is with_optax else None
+    # Nor is the collection that the imports have made due.
+    gc.collect()
     before = peak_memory()
     elapsed = seconds(lambda: blocking(ready or WAYS[way](shapes, sharding))())
     print(json.dumps({"seconds": elapsed, "bytes": peak_memory() - before}))

@@ -24,7 +24,9 @@ CACHE = jm.TreeMeta([{"k": KV, "v": KV}] * CONFIG.layers)
 def batches(data, seed):
     random = np.random.default_rng(seed)
     while True:
-        starts = random.integers(len(data) - CONFIG.context, size=(MICROBATCHES, MICROBATCH_SIZE, 1))
+        starts = random.integers(
+            len(data) - CONFIG.context, size=(MICROBATCHES, MICROBATCH_SIZE, 1)
+        )
         window = data[starts + np.arange(CONFIG.context + 1)].astype(np.int32)
         yield {"tokens": window[..., :-1], "targets": window[..., 1:]}
 

@@ -5,8 +5,13 @@ import jax.numpy as jnp
 import pytest
 
 
+def import_nnx():
+    # NNX uses JAX's private modules, so it cannot be imported for a while after some releases.
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def nnx_model():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = import_nnx()
 
     class Net(nnx.Module):
         def __init__(self, rngs):
@@ -39,7 +44,7 @@ def equinox_model():
 def train_state(library):
     optax = pytest.importorskip("optax")
     if library == "nnx":
-        nnx = pytest.importorskip("flax.nnx")
+        nnx = import_nnx()
         params = nnx.state(nnx_model(), nnx.Param)
     elif library == "linen":
         params = linen_model()[1]

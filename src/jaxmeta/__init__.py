@@ -1,7 +1,11 @@
 """Describe a JAX program's tensors once; allocate, check, budget and compare them from that."""
 
 from ._build.constructors import full, ones, zeros
+from ._build.data import from_data, to_bytes
 from ._build.refill import refill
+from ._check.checks import check, checked
+from ._check.comparison import diff
+from ._check.report import Diff, Mismatch
 from ._meta.dtypes import as_dtype, convert_dtype
 from ._meta.errors import MetaError, MismatchError, ReadError
 from ._meta.quant import QuantParams
@@ -11,7 +15,9 @@ from ._meta.tree import TreeMeta, describe
 from ._read.functions import eval_meta
 
 __all__ = [
+    "Diff",
     "MetaError",
+    "Mismatch",
     "MismatchError",
     "QuantParams",
     "ReadError",
@@ -19,11 +25,16 @@ __all__ = [
     "TreeMeta",
     "abstract",
     "as_dtype",
+    "check",
+    "checked",
     "convert_dtype",
     "describe",
+    "diff",
     "eval_meta",
+    "from_data",
     "full",
     "ones",
     "refill",
+    "to_bytes",
     "zeros",
 ]

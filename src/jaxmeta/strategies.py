@@ -139,7 +139,7 @@ def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> Any:
     if row.kind == "float0":
         return np.zeros(shape, meta.dtype)
     if row.kind == "key":
-        impl = jax.random.key_impl(jax.numpy.zeros((), meta.dtype))
+        impl = _dtypes.key_impl(meta.dtype)
         data = random.integers(2**32, size=(*shape, row.bits // 32), dtype=np.uint32)
         return jax.random.wrap_key_data(data, impl=impl)
     if row.kind in ("bool", "int"):

@@ -104,6 +104,8 @@ class Plan:
         places = {position: place for place, position in enumerate(made)}
         # The last output is a `None`, which also keeps `itemgetter` giving a tuple.
         self.arrange = operator.itemgetter(*(places.get(i, -1) for i in range(len(specs))), -1, -1)
+        # The commonest plan is one program whose outputs are in order already.
+        self.only = self.calls[0].program if len(self.calls) == 1 and made == list(range(len(specs))) and not self.on_host and not donate else None
         self.is_guarded = (
             jax.config.jax_disable_jit
             or not jax.sharding.get_abstract_mesh().empty
@@ -115,16 +117,22 @@ class Plan:
         if self.is_guarded:
             with own_settings():
                 return self._run(value, old)
-        return self._run(value, old)
+        if self.only is None:
+            return self._run(value, old)
+        kept = self.kept
+        arrays: Sequence[Any] = self.only(*(kept if kept and not kept[0].is_deleted() else self._seeds(value)))
+        return arrays
+
+    def _seeds(self, value: Any) -> list[Any]:
+        if self.constant is None:
+            return [seed.for_one_call(value) for seed in self.seeds]
+        # People free memory by deleting all of `jax.live_arrays()`.
+        if not self.kept or self.kept[0].is_deleted():
+            self.kept = [seed.on_device(value) for seed in self.seeds]
+        return self.kept
 
     def _run(self, value: Any, old: Sequence[Any]) -> Sequence[Any]:
-        if self.constant is None:
-            seeds = [seed.for_one_call(value) for seed in self.seeds]
-        else:
-            # People free memory by deleting all of `jax.live_arrays()`.
-            if not self.kept or self.kept[0].is_deleted():
-                self.kept = [seed.on_device(value) for seed in self.seeds]
-            seeds = self.kept
+        seeds = self._seeds(value)
         from_host = [fill_on_host(spec, value) for spec in self.on_host.values()] if self.on_host else ()
         arrays = []
         for function, numbers, positions, device in self.calls:

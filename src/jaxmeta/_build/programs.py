@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 
 from .._meta.arrays import ArraySpec
 from .._meta.dtypes import traits
-from .._meta.placement import spec_of, splits_of
+from .._meta.placement import is_abstract, is_offloaded, spec_of, splits_of
 
 # Compile time grows faster than the number of outputs.
 MAX_OUTPUTS = 512
@@ -65,7 +65,7 @@ def program(
         return [
             array
             for (spec, count), seed in zip(counts, arguments, strict=False)
-            for array in [_grow(seed, spec)] * count
+            for array in [_grow(seed, spec, may_be_nested=seed_shardings is None)] * count
         ]
 
     options: dict[str, Any] = {}
@@ -81,14 +81,15 @@ def program(
     return jax.jit(fill, **options)
 
 
-def _grow(seed: Any, spec: ArraySpec) -> Any:
+def _grow(seed: Any, spec: ArraySpec, *, may_be_nested: bool) -> Any:
     # The mesh and its Explicit splits are part of the type, which `out_shardings` leaves alone.
     typed = _explicit_part(spec.sharding) if isinstance(spec.sharding, NamedSharding) else None
     with jax.sharding.use_abstract_mesh(typed.mesh) if typed else contextlib.nullcontext():
         if traits(spec.dtype).kind == "key":
             seed = jnp.zeros((), spec.dtype)
         if seed.shape == spec.shape and typed is None:
-            array = lax.copy_p.bind(seed)
+            # Called by itself, `jit` copies anyway, and leaving that to it halves the first call.
+            array = lax.copy_p.bind(seed) if may_be_nested else seed
         else:
             dims = range(len(spec.shape) - seed.ndim, len(spec.shape))
             array = lax.broadcast_in_dim(seed, spec.shape, dims, out_sharding=typed)
@@ -99,6 +100,23 @@ def _explicit_part(sharding: NamedSharding) -> Any:
     mesh = sharding.mesh.abstract_mesh
     splits = [tuple(a for a in axes if a in mesh.explicit_axes) for axes in splits_of(sharding.spec)]
     return NamedSharding(mesh, spec_of(splits))
+
+
+def place(array: Any, sharding: Any) -> Any:
+    """`array` with this sharding, inside a trace, on Auto and Explicit mesh axes alike."""
+    if sharding is None:
+        return array
+    if not isinstance(sharding, NamedSharding):
+        return jax.device_put(array, sharding)
+    if sharding.mesh.explicit_axes:
+        array = jax.sharding.reshard(array, _explicit_part(sharding))
+    if sharding.mesh.auto_axes or not is_abstract(sharding):
+        array = jax.jit(_identity, out_shardings=sharding.with_memory_kind("device"))(array)
+    return jax.device_put(array, sharding) if is_offloaded(sharding) else array
+
+
+def _identity(array: Any) -> Any:
+    return array
 
 
 def with_weak_type(array: Any, weak_type: bool) -> Any:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._meta.arrays import ArraySpec, is_array, is_number, is_torch, spec_of_array
+from .._meta.arrays import ArraySpec, is_array, is_concrete, is_number, is_torch, spec_of_array
 from .._meta.dtypes import traits
 from .._meta.errors import MetaError, located
 from .._meta.tree import TreeMeta, as_tree, flatten, is_value
@@ -48,7 +48,7 @@ def refill(arrays: Any, value: Any = 0) -> Any:
 
 
 def _is_donatable(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.is_deleted()
+    return is_concrete(x) and not x.is_deleted()
 
 
 def _shared_buffer(arrays: list[Any]) -> tuple[int, int] | None:
@@ -133,7 +133,7 @@ def _refill_each(tree: TreeMeta, old: list[Any], value: Any) -> list[Any]:
 def _require_refillable(array: Any, spec: ArraySpec, *, is_zero: bool) -> None:
     if is_torch(array) or isinstance(array, jax.ShapeDtypeStruct):
         raise TypeError(f"refill takes JAX's and NumPy's arrays, found {type(array).__name__}")
-    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.is_deleted():
+    if is_concrete(array) and array.is_deleted():
         raise MetaError("the array was deleted or donated; use what that call returned")
     library: Any = "numpy" if isinstance(array, np.ndarray | np.generic) else "jax"
     require_dtype(spec.dtype, "zeros" if is_zero else "full", library)

@@ -94,7 +94,7 @@ def resolve(
             sharding = None
         if sharding is not None and library == "jax":
             placement.shard_shape(sharding, meta.storage_shape)
-            sharding = _within_trace(sharding, meta) if is_traced else _require_real(sharding)
+            sharding = _within_trace(sharding, meta) if is_traced else require_real(sharding)
         return ArraySpec(shape, meta.dtype, sharding, meta.weak_type)
 
     def remembered(_: str, meta: TensorMeta) -> ArraySpec | None:
@@ -105,7 +105,7 @@ def resolve(
     return tree._each(remembered)
 
 
-def _require_real(sharding: Sharding) -> Sharding:
+def require_real(sharding: Sharding) -> Sharding:
     if placement.is_abstract(sharding):
         raise MetaError(
             "an abstract mesh has no devices to allocate on; call .shard(mesh) with a real mesh"

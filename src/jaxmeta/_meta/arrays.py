@@ -33,6 +33,11 @@ def is_array(x: Any) -> bool:
     return (isinstance(x, np.generic) and not isinstance(x, str)) or is_torch(x)
 
 
+def is_concrete(x: Any) -> bool:
+    """Whether `x` is a JAX array that exists on devices."""
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
 def is_number(x: Any) -> bool:
     """Whether JAX takes `x` for a weakly typed scalar."""
     return type(x) in (int, float, complex)

@@ -181,6 +181,15 @@ def dtype_name(dtype: DType) -> str:
     return "unknown" if dtype is None else traits(dtype).name
 
 
+def key_impl(dtype: DType) -> Any:
+    """The generator behind a dtype of PRNG keys."""
+    found = []
+    jax.eval_shape(
+        lambda key: found.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), dtype)
+    )
+    return found[0]
+
+
 def canonical_dtype(dtype: DType) -> DType:
     """`dtype` as JAX would now hold it."""
     if dtype is None or traits(dtype).kind not in ("int", "float", "complex"):

@@ -1,8 +1,9 @@
 """The errors, and what their messages share."""
 
+import contextlib
 import difflib
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 
@@ -41,6 +42,15 @@ def located(path: str | None, error: Exception) -> Exception:
     if path:
         error.args = (f"{printable(path)}: {error}",)
     return error
+
+
+@contextlib.contextmanager
+def locating(path: str | None) -> Iterator[None]:
+    """Puts `path` before the message of a `MetaError` that arises inside."""
+    try:
+        yield
+    except MetaError as error:
+        raise located(path, error) from None
 
 
 def suggestions(name: str, known: Iterable[str]) -> str:

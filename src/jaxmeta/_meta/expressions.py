@@ -69,6 +69,27 @@ class Polynomial:
             )
         )
 
+    @property
+    def never_falls(self) -> bool:
+        """Whether it is sure that a larger size of a name never gives a smaller value."""
+
+        def rises(factor: str | Call, is_alone: bool) -> bool:
+            if isinstance(factor, str):
+                return True
+            symbol, left, right = factor
+            # In a product, a factor that goes below zero would turn the others round.
+            is_signed = any(scale < 0 for _, scale in (*left.terms, *right.terms))
+            is_plain = symbol in ("min", "max") or (symbol == "//" and (right.constant or 0) > 0)
+            return (
+                is_plain and left.never_falls and right.never_falls and (is_alone or not is_signed)
+            )
+
+        return all(
+            scale > 0 and rises(factor, len(factors) == 1)
+            for factors, scale in self.terms
+            for factor in factors
+        )
+
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         """The value for ints, polynomials or JAX's symbolic dims. Other names stay as they are."""
 

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import jax
@@ -18,28 +18,34 @@ def join(*parts: str) -> str:
 
 
 def flatten_with_paths(
-    tree: Any, is_leaf: Callable[[Any], bool]
+    tree: Any, is_leaf: Callable[[Any], bool], *, whole: Container[str] = ()
 ) -> tuple[list[str], list[Any], Any]:
-    """The paths, the leaves and the structure of `tree`."""
+    """The paths, the leaves and the structure of `tree`. A list at a `whole` path is a leaf."""
     variable_type = getattr(sys.modules.get("flax.nnx"), "Variable", ())
     variables: dict[tuple[Any, ...], None] = {}
+
+    def path_of(keys: tuple[Any, ...]) -> str:
+        if variables:
+            # An NNX Variable only wraps its value, so the key that follows it says nothing.
+            keys = tuple(key for depth, key in enumerate(keys) if keys[:depth] not in variables)
+        return path_text(keys)
 
     def visit(keys: tuple[Any, ...], node: Any) -> bool:
         if isinstance(node, variable_type):
             variables[keys] = None
-        return is_leaf(node)
+        return is_leaf(node) or bool(
+            whole and type(node) in (list, tuple) and path_of(keys) in whole
+        )
 
-    if variable_type:
+    if variable_type or whole:
         keyed, treedef = jax.tree.flatten_with_path(tree, visit, is_leaf_takes_path=True)
     else:
         keyed, treedef = jax.tree.flatten_with_path(tree, is_leaf)
-    paths = []
-    for keys, _ in keyed:
-        if variables:
-            # An NNX Variable only wraps its value, so the key that follows it says nothing.
-            keys = tuple(key for depth, key in enumerate(keys) if keys[:depth] not in variables)
-        paths.append("/".join(map(_key_text, keys)))
-    return paths, [leaf for _, leaf in keyed], treedef
+    return [path_of(keys) for keys, _ in keyed], [leaf for _, leaf in keyed], treedef
+
+
+def path_text(keys: Iterable[Any]) -> str:
+    return "/".join(map(_key_text, keys))
 
 
 def _key_text(key: Any) -> str:

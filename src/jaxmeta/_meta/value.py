@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import jax
@@ -22,6 +22,14 @@ class Value:
             lambda leaf: copy.deepcopy(leaf, memo) if isinstance(leaf, jax.Array) else leaf, self
         )
         return copied
+
+    def _derived(self, derive: Callable[[Any], T]) -> T:
+        """`derive(self)`, worked out once, and freed with this value."""
+        try:
+            result: T = self.__dict__[derive.__name__]
+        except KeyError:
+            result = self.__dict__[derive.__name__] = derive(self)
+        return result
 
     def _changed_fields(self, names: Iterable[str]) -> list[str]:
         """`name=value` for each of these fields that is not at its default."""

@@ -1,0 +1,1 @@
+"""Metas against arrays or other metas."""

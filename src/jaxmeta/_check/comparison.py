@@ -1,0 +1,212 @@
+"""The one comparison behind `check`, `checked` and `diff`."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._meta.arrays import is_array, is_concrete
+from .._meta.dtypes import traits
+from .._meta.errors import MetaError, MismatchError, suggestions
+from .._meta.paths import as_strings, join, matches
+from .._meta.tensor import TensorMeta
+from .._meta.tree import TreeMeta, as_metas
+from .dims import Dims
+from .fields import differences, same_placement
+from .memo import Memo, flatten
+from .pairing import Leaf, Side, container_differences, pairs, renamed, side_of
+from .report import FIELDS, Diff, Mismatch, contrast
+
+_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
+_weak_type = operator.attrgetter("weak_type")
+
+
+class Pattern:
+    """Metas, laid out so that agreeing arrays in the same structure are recognized at C speed."""
+
+    def __init__(self, metas: TensorMeta | TreeMeta) -> None:
+        tree = as_metas(metas)
+        self.passed = Memo()
+        self.treedef, self.paths = tree._treedef, tree._paths
+        self.positions = tree._positions
+        self.carried = sorted(set(range(len(tree._leaves))) - set(self.positions))
+        self.dtypes = [meta.dtype for meta in tree._metas]
+        self.shapes = [meta.storage_shape for meta in tree._metas]
+        self.weak_types = [meta.weak_type for meta in tree._metas]
+        self.open = [i for i, meta in enumerate(tree._metas) if not meta.is_static]
+        self.placed = [(i, m.sharding) for i, m in enumerate(tree._metas) if m.sharding is not None]
+
+    def recognizes(self, value: Any, dims: Dims, prefix: str, strict: bool) -> bool:
+        """Whether `value` plainly agrees in all but its open shapes, which `dims` then matches."""
+        leaves, treedef = flatten(value)
+        if treedef != self.treedef:
+            return False
+        if self.carried:
+            if any(is_array(leaves[position]) for position in self.carried):
+                return False
+            leaves = [leaves[position] for position in self.positions]
+        try:
+            if list(map(_dtype, leaves)) != self.dtypes:
+                return False
+            if strict and list(map(_weak_type, leaves)) != self.weak_types:
+                return False
+            shapes = list(map(_shape, leaves))
+        except (AttributeError, TypeError):  # Python scalars, and dtypes of other libraries
+            return False
+        for index, sharding in self.placed:
+            leaf = leaves[index]
+            if type(leaf) is not np.ndarray and not (
+                is_concrete(leaf)
+                and (leaf.sharding is sharding or same_placement(sharding, leaf.sharding))
+            ):
+                return False
+        if shapes != self.shapes or self.open:
+            for path, expected, found in zip(self.paths, self.shapes, shapes, strict=True):
+                dims.match(join(prefix, path) if prefix else path, expected, found)
+        return True
+
+
+class Comparison:
+    """Gathers the mismatches of one or more pairs of trees, which share their named dims."""
+
+    ignore: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+
+    def __init__(self, dims: Mapping[str, Any] | None = None, strict: bool = False) -> None:
+        self.dims, self.strict = Dims(dims), strict
+        self.found: list[tuple[Mismatch, str]] = []
+        self.total = 0
+        # Whether structure, shapes and dtypes alone have decided the outcome so far.
+        self.is_repeatable = not strict
+
+    def fork(self) -> "Comparison":
+        """A comparison that goes on from here, and leaves this one as it is."""
+        forked = copy.copy(self)
+        forked.dims, forked.found = self.dims.fork(), list(self.found)
+        return forked
+
+    def add(self, metas: Any, value: Any, prefix: str = "") -> None:
+        if type(metas) is TreeMeta or type(metas) is TensorMeta:
+            pattern = metas._derived(Pattern)
+            if pattern.recognizes(value, self.dims, prefix, self.strict):
+                self.total += len(pattern.paths)
+                if pattern.placed or pattern.carried:
+                    self.is_repeatable = False
+                return
+        self.is_repeatable = False
+        self.add_sides(side_of_metas(metas), side_of(value), prefix)
+
+    def add_sides(self, expected: Side, found: Side, prefix: str = "") -> None:
+        unpaired = []
+        for wanted, offered in pairs(expected, found):
+            leaf: Any = wanted or offered
+            if not wanted or not offered:
+                unpaired.append(leaf.path)
+            path = join(prefix, leaf.path)
+            if self._is_skipped(path):
+                continue
+            self.total += 1
+            if wanted and offered:
+                self._add_leaves(path, wanted, offered)
+            elif wanted:
+                self.record(Mismatch(path, "missing", wanted.meta, None))
+            else:
+                self.record(Mismatch(path, "extra", None, leaf.meta))
+        if self.strict and found.treedef is not None and expected.treedef != found.treedef:
+            for path, left, right in container_differences(
+                expected.treedef, found.treedef, unpaired
+            ):
+                if not self._is_skipped(path) and not self._is_skipped(f"{path}/"):
+                    self.record(Mismatch(join(prefix, path), "structure", left, right))
+
+    def record(self, mismatch: Mismatch, note: str = "") -> None:
+        if mismatch.field not in self.ignore:
+            self.found.append((mismatch, contrast(mismatch, note) if note else ""))
+
+    def result(self) -> Diff:
+        self.dims.settle()
+        found = [*self.dims.mismatches(), *self.found]
+        wordings = {index: text for index, (_, text) in enumerate(found) if text}
+        return Diff((mismatch for mismatch, _ in found), _total=self.total, _wordings=wordings)
+
+    def require(self, heading: str = "") -> None:
+        """Raises all the mismatches so far, if there are any."""
+        dims = self.dims
+        if dims.pending:
+            dims.settle()
+        if self.found or dims.faults:
+            result = self.result()
+            raise MismatchError(f"{heading}{result}", result)
+
+    def _is_skipped(self, path: str) -> bool:
+        return bool(self.skip) and any(matches(glob, path) for glob in self.skip)
+
+    def _add_leaves(self, path: str, wanted: Leaf, offered: Leaf) -> None:
+        expected, found = wanted.meta, offered.meta
+        if expected.dtype is not found.dtype and not self.strict:
+            expected, found = _as_stored(expected, offered), _as_stored(found, wanted)
+        if "shape" not in self.ignore:
+            if isinstance(offered.value, jax.core.Tracer) and not found.is_static:
+                # JAX's own symbols, so that the caller can compute with the sizes returned.
+                self.dims.match(path, expected.storage_shape, offered.value.shape)
+            elif expected.layout and found.layout:
+                self.dims.match(path, expected.shape, found.shape)
+            else:
+                self.dims.match(path, expected.storage_shape, found.storage_shape)
+        values = wanted.value, offered.value
+        for field, left, right, note in differences(expected, found, values, strict=self.strict):
+            self.record(Mismatch(path, field, left, right), note)
+
+
+def _as_stored(meta: TensorMeta, other: Leaf) -> TensorMeta:
+    """A PRNG key's meta as a file holds it, if the other side describes such data."""
+    is_key = meta.dtype is not None and traits(meta.dtype).kind == "key"
+    if not is_key or not isinstance(other.value, TensorMeta) or other.value.dtype != np.uint32:
+        return meta
+    shape = (*((...,) if meta.shape is None else meta.shape), meta.dtype.itemsize // 4)
+    return meta._with(shape=shape, dtype=other.value.dtype, layout=None)
+
+
+def side_of_metas(metas: Any) -> Side:
+    side = side_of(as_metas(metas) if isinstance(metas, TensorMeta) else metas)
+    if side.treedef.num_nodes == side.treedef.num_leaves == 1 or type(metas) in (tuple, list):
+        as_metas(metas)  # refuses a file's name, or a bare shape
+    return side
+
+
+def diff(
+    expected: Any,
+    found: Any,
+    *,
+    strict: bool = False,
+    ignore: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    subset: bool = False,
+    rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
+) -> Diff:
+    """Every way in which `found` departs from `expected`. Each is metas, arrays or a tree of them.
+
+    `strict` adds what makes `jit` retrace. `ignore` lists fields and `skip` path globs. `subset`
+    allows extra leaves in `found`, and `rename` changes its paths, or drops one by giving `None`.
+
+    >>> diff({"w": TensorMeta((2, 20), "float32")}, {"w": np.zeros((2, 10), "float32")})
+    the tensor does not match
+      w  shape  expected [2,20], found [2,10]
+    """
+    comparison = Comparison(strict=strict)
+    comparison.skip = as_strings(skip)
+    comparison.ignore = (*as_strings(ignore), *(["extra"] if subset else []))
+    for field in comparison.ignore:
+        if field not in FIELDS:
+            raise MetaError(
+                f"cannot ignore {field!r}: the fields are {', '.join(FIELDS)}"
+                f"{suggestions(str(field), FIELDS)}"
+            )
+    offered = side_of_metas(found)
+    comparison.add_sides(
+        side_of_metas(expected), offered if rename is None else renamed(offered, rename)
+    )
+    return comparison.result()

@@ -1,0 +1,102 @@
+"""`Mismatch` and `Diff`: what a comparison found, and how it reads."""
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+from .._meta.dtypes import dtype_name
+from .._meta.errors import printable
+from .._meta.placement import format_sharding
+from .._meta.shapes import format_shape
+
+FIELDS = (
+    "missing",
+    "extra",
+    "structure",
+    "shape",
+    "dtype",
+    "weak_type",
+    "sharding",
+    "layout",
+    "quant",
+)
+_FORMATS: dict[str, Any] = {"shape": format_shape, "dtype": dtype_name, "sharding": format_sharding}
+_LINES_SHOWN = 20
+_WIDEST_ALIGNED_PATH = 60
+
+
+class Mismatch(NamedTuple):
+    """One disagreement. For `missing` and `extra`, one side is a meta and the other is `None`."""
+
+    path: str
+    field: str
+    expected: Any
+    found: Any
+
+    def __str__(self) -> str:
+        return f"{_place(self)}  {self.field}  {contrast(self)}"
+
+
+def contrast(mismatch: Mismatch, note: str = "") -> str:
+    """Both sides in words."""
+    _, field, expected, found = mismatch
+    if field == "missing":
+        text = f"expected {expected._with(name=None)}"
+    elif field == "extra":
+        text = f"found {found._with(name=None)}"
+    else:
+        show = _FORMATS.get(field, str)
+        text = f"expected {show(expected)}, found {show(found)}"
+    return f"{text}   ({note})" if note else text
+
+
+def _place(mismatch: Mismatch) -> str:
+    return printable(mismatch.path) or "(root)"
+
+
+class Diff(tuple[Mismatch, ...]):
+    """Every `Mismatch` of a comparison. It is empty, and so false, when all agrees."""
+
+    _total: int
+    _wordings: Mapping[int, str]
+
+    def __new__(
+        cls,
+        mismatches: Iterable[Mismatch] = (),
+        /,
+        *,
+        _total: int = 0,
+        _wordings: Mapping[int, str] | None = None,
+    ) -> Self:
+        self = super().__new__(cls, mismatches)
+        self._total, self._wordings = _total, _wordings or {}
+        return self
+
+    def __repr__(self) -> str:
+        return self._format(_LINES_SHOWN)
+
+    def _format(self, limit: int | None) -> str:
+        if not self:
+            return "no differences"
+        shown = self[:limit]
+        path_width = min(max(len(_place(mismatch)) for mismatch in shown), _WIDEST_ALIGNED_PATH)
+        field_width = max(len(mismatch.field) for mismatch in shown)
+        lines = [self._headline()]
+        for index, mismatch in enumerate(shown):
+            wording = printable(self._wordings.get(index) or contrast(mismatch))
+            lines.append(
+                f"{_place(mismatch):{path_width}}  {mismatch.field:{field_width}}  {wording}"
+            )
+        if rest := collections.Counter(mismatch.field for mismatch in self[len(shown) :]):
+            counts = ", ".join(f"{count:,} {field}" for field, count in rest.most_common())
+            lines.append(f"... and {rest.total():,} more: {counts}")
+        return "\n  ".join(lines)
+
+    def _headline(self) -> str:
+        count = len({mismatch.path for mismatch in self if mismatch.field != "structure"})
+        if not count:
+            return "the containers do not match"
+        if self._total <= 1 and count == 1:
+            return "the tensor does not match"
+        verb = "does" if count == 1 else "do"
+        return f"{count:,} of {max(self._total, count):,} tensors {verb} not match"
