@@ -11,7 +11,15 @@ IN_CI = os.environ.get("CI") == "true"
 ROOT = Path(__file__).parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TEST = nox.project.dependency_groups(PYPROJECT, "test")
+BENCHMARKS = nox.project.dependency_groups(PYPROJECT, "benchmarks")
 OLDEST_JAX = ("jax==0.10.0", "jaxlib==0.10.0")
+TPU_SETTINGS = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+    "TPU_LOG_DIR": "disabled",
+}
 
 nox.options.error_on_missing_interpreters = IN_CI
 
@@ -50,7 +58,7 @@ def tests(session):
 def oldest(session):
     """The same on the oldest JAX. CI adds PyTorch, whose usual build takes gigabytes."""
     session.install(".", *TEST, *OLDEST_JAX, *(["torch==2.13.0"] if IN_CI else []))
-    run_tests(session, "-n", "auto", require=["torch"] if IN_CI else [])
+    run_tests(session, "-n", "auto", require=["flax.nnx", *(["torch"] if IN_CI else [])])
 
 
 @nox.session
@@ -70,10 +78,28 @@ def wheel(session):
         )
 
 
+@nox.session(python="3.12" if IN_CI else None, default=IN_CI)
+def tpu(session):
+    """Compiles the constructors with the real TPU compiler. It needs Linux, and no TPU."""
+    session.install(".[tpu]", "hypothesis", "pytest")
+    # libtpu may ask a cloud's metadata host about its machine, so it gets no network.
+    unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
+    session.run(*unshare, "pytest", "tests/tpu_compile.py", env=TPU_SETTINGS, external=True)
+
+
+@nox.session(default=False)
+def gpu(session):
+    """The tests and the benchmarks on an NVIDIA GPU. It fails if there is none."""
+    session.run("nvidia-smi", "--list-gpus", external=True)
+    session.install(".[cuda]", *TEST, *BENCHMARKS, "cupy-cuda13x", "torch")
+    run_tests(session, "--gpu", require=["torch"])
+    run_benchmarks(session)
+
+
 @nox.session(default=False)
 def benchmarks(session):
     """Every benchmark, or those named after `--`."""
-    session.install(".", *nox.project.dependency_groups(PYPROJECT, "benchmarks"))
+    session.install(".", *BENCHMARKS)
     run_benchmarks(session, session.posargs)
 
 

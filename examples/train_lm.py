@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -18,15 +19,15 @@ CONFIG = Config()
 MICROBATCHES, MICROBATCH_SIZE = 2, 8
 
 KV = jm.TensorMeta(("batch", "context", "heads", "width // heads"), "float32")
+TOKENS = jm.TensorMeta((MICROBATCHES, "batch", CONFIG.context), "int32")
+BATCH = jm.TreeMeta({"tokens": TOKENS, "targets": TOKENS})
 CACHE = jm.TreeMeta([{"k": KV, "v": KV}] * CONFIG.layers)
 
 
-def batches(data, seed):
+def batches(data, size, seed):
     random = np.random.default_rng(seed)
     while True:
-        starts = random.integers(
-            len(data) - CONFIG.context, size=(MICROBATCHES, MICROBATCH_SIZE, 1)
-        )
+        starts = random.integers(len(data) - CONFIG.context, size=(MICROBATCHES, size, 1))
         window = data[starts + np.arange(CONFIG.context + 1)].astype(np.int32)
         yield {"tokens": window[..., :-1], "targets": window[..., 1:]}
 
@@ -55,30 +56,46 @@ def train_step(optimizer, state, sums, batch):
     return {"params": params, "optimizer": moments, "step": state["step"] + 1}, sums, losses.mean()
 
 
+def shardings(metas):
+    return jax.tree.map(lambda struct: struct.sharding, jm.abstract(metas))
+
+
 def train(data, steps):
     optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 6e-3, steps // 20, steps))
     init = functools.partial(init_state, optimizer)
     key = jax.random.key(0)
 
-    metas = jm.eval_meta(init, key)  # nothing is allocated yet
-    print(f"{metas['params'].size:,} parameters; the state takes {metas.nbytes:,} bytes")
-    state = jax.jit(init)(key)
-    sums = jm.zeros(metas["params"].cast_floats("float32"))
+    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+    size = math.ceil(MICROBATCH_SIZE / mesh.size) * mesh.size
+    batch_metas = BATCH.shard(mesh, axes={"batch": "data"}).bind(batch=size)
+    metas = jm.eval_meta(init, key).shard(mesh, fsdp="data")  # nothing is allocated yet
+    sum_metas = metas["params"].cast_floats("float32")
+    print(jm.summary(metas, depth=1))
 
+    # Does the step return the state that it was given? If not, it would compile twice.
+    returned = jm.eval_meta(train_step, optimizer, metas, sum_metas, batch_metas)
+    jm.check(metas, returned["0"], strict=True)
+
+    state = jax.jit(init, out_shardings=shardings(metas))(key)
+    sums = jm.zeros(sum_metas)
     traces = 0
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    outputs = shardings(metas), shardings(sum_metas), None
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1), out_shardings=outputs)
     def step(*arguments):
         nonlocal traces
         traces += 1
         return train_step(optimizer, *arguments)
 
     losses = []
-    loader = batches(data, seed=0)
+    loader = batches(data, size, seed=0)
     with Progress() as progress:
         bar = progress.add_task("training", total=steps)
         for _ in range(steps):
-            state, sums, loss = step(state, sums, next(loader))
+            batch = next(loader)
+            jm.check(batch_metas, batch)
+            state, sums, loss = step(state, sums, jm.from_data(batch_metas, batch))
             sums = jm.refill(sums, 0)  # the same memory again
             losses.append(float(loss))
             progress.update(bar, advance=1, description=f"loss {losses[-1]:.2f}")
@@ -104,7 +121,7 @@ def sample(params, prompt, key, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a text file to learn from")
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=3000)
     options = parser.parse_args()
     try:
         text = options.text.read_bytes() if options.text else "".join(topics.values()).encode()

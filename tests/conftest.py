@@ -13,6 +13,9 @@ from jax.sharding import AxisType, Mesh
 
 ROOT = Path(__file__).parent.parent
 
+# Some tests start a second JAX process, which needs its share of a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -35,9 +38,12 @@ def pytest_addoption(parser):
         metavar="MODULE",
         help="fail, and do not skip, if this optional module is missing",
     )
+    parser.addoption("--gpu", action="store_true", help="fail unless JAX runs on a GPU")
 
 
 def pytest_configure(config):
+    if config.getoption("--gpu") and jax.default_backend() != "gpu":
+        raise pytest.UsageError(f"--gpu was given, but JAX runs on {jax.default_backend()}")
     for module in config.getoption("--require"):
         importlib.import_module(module)
 

@@ -160,7 +160,7 @@ def test_placements_agree_by_what_they_mean(auto_mesh):
         on(auto_mesh.abstract_mesh, None, "data"),
         on(reversed_mesh, "data"),
         on(auto_mesh, "data", memory_kind="pinned_host"),
-        meta(8, 8, sharding=jax.devices()[0]),
+        meta(8, 8, sharding=jax.devices("cpu")[0]),
     ):
         assert found(rows, other) == found(other, rows) == [("", "sharding")]
     assert "another order" in str(jm.diff(rows, on(reversed_mesh, "data")))

@@ -6,11 +6,29 @@ from conftest import ROOT
 EXAMPLES = ROOT / "examples"
 
 
-def test_the_language_model_learns_with_one_trace(run_python, tmp_path):
+@pytest.mark.parametrize("devices", [1, 4])
+def test_the_language_model_learns_with_one_trace(run_python, tmp_path, devices):
     pytest.importorskip("optax")
     (tmp_path / "text.txt").write_text("the quick brown fox jumps. " * 100)
-    output = run_python(EXAMPLES / "train_lm.py", tmp_path / "text.txt", "--steps", 40)
+    output = run_python(
+        EXAMPLES / "train_lm.py",
+        tmp_path / "text.txt",
+        "--steps",
+        40,
+        JAX_PLATFORMS="cpu",
+        JAX_NUM_CPU_DEVICES=str(devices),
+    )
+    assert f"mesh(data={devices})" in output
     first, last = map(float, re.search(r"loss (\S+) -> (\S+);", output).groups())
     assert last < first / 4
     assert "traces of the step: 1\n" in output
     assert "quick brown" in output
+
+
+def test_a_70b_model_is_budgeted_without_allocating(run_python):
+    pytest.importorskip("optax")
+    output = run_python(EXAMPLES / "plan_memory.py", JAX_PLATFORMS="cpu")
+    assert "70,553,706,496 parameters" in output
+    assert "arrays allocated: 0\n" in output
+    ours, compilers = re.search(r"jaxmeta: (\S+) B.*\n.*arguments (\S+) B", output).groups()
+    assert ours == compilers

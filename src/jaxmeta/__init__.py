@@ -13,6 +13,7 @@ from ._meta.symbolic import abstract
 from ._meta.tensor import TensorMeta
 from ._meta.tree import TreeMeta, describe
 from ._read.functions import eval_meta
+from ._show.summary import summary
 
 __all__ = [
     "Diff",
@@ -35,6 +36,7 @@ __all__ = [
     "full",
     "ones",
     "refill",
+    "summary",
     "to_bytes",
     "zeros",
 ]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from . import placement
 from .arrays import ArraySpec, spec_of_array
@@ -28,6 +28,7 @@ from .shapes import (
     ranked,
     static,
 )
+from .sharder import MAX_REPLICATED, Axes, Rules, Sharder
 from .value import Described, assemble
 
 _OPTIONAL_FIELDS = ("name", "sharding", "layout", "quant", "weak_type", "const")
@@ -197,6 +198,20 @@ class TensorMeta(Described):
 
         quant = self.quant and map_values(self.quant, narrow)
         return self._with(dtype=canonical_dtype(self.dtype), quant=quant)
+
+    def shard(
+        self,
+        mesh: Mesh | AbstractMesh,
+        *,
+        rules: Rules = (),
+        axes: Axes | None = None,
+        fsdp: str | Sequence[str] | None = None,
+        max_replicated: int = MAX_REPLICATED,
+    ) -> TensorMeta:
+        """A meta placed on `mesh`, as `TreeMeta.shard` would. Rules match its name."""
+        sharder = Sharder(mesh, rules, axes, fsdp, max_replicated)
+        sharder.require_used([self.name or ""], [self])
+        return sharder.apply(self.name or "", self)
 
     def __str__(self) -> str:
         text = dtype_name(self.dtype) + format_shape(self.shape)

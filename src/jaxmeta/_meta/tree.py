@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax.sharding import AbstractMesh, Mesh
 
 from . import placement
 from .arrays import is_array, is_number
 from .errors import MetaError, UnknownNameError, located, printable, suggestions
 from .paths import flatten_with_paths, join, matches
 from .shapes import as_bindings
+from .sharder import MAX_REPLICATED, Axes, Rules, Sharder
 from .tensor import TensorMeta, as_float_dtype, meta_of
 from .value import Value, assemble
 
@@ -146,6 +148,26 @@ class TreeMeta(Value):
     def canonical(self) -> TreeMeta:
         """The tree with dtypes as JAX would now hold them."""
         return self._transform(TensorMeta.canonical)
+
+    def shard(
+        self,
+        mesh: Mesh | AbstractMesh,
+        *,
+        rules: Rules = (),
+        axes: Axes | None = None,
+        fsdp: str | Sequence[str] | None = None,
+        max_replicated: int = MAX_REPLICATED,
+    ) -> TreeMeta:
+        """The tree placed on `mesh`.
+
+        A tensor's spec comes from the first of `rules` (path glob, spec) that matches, or else
+        `axes` (named dim to mesh axis), or else the spec that it has. Then `fsdp` splits its
+        largest unsplit dim, unless its rule is `P()`. A tensor of over `max_replicated` bytes that
+        `fsdp` cannot split is an error.
+        """
+        sharder = Sharder(mesh, rules, axes, fsdp, max_replicated)
+        sharder.require_used(self._paths, self._metas)
+        return self._with(self._each(sharder.apply))
 
     def __repr__(self) -> str:
         shown = itertools.islice(zip(self._paths, self._metas, strict=True), _LINES_SHOWN)

@@ -1,0 +1,1 @@
+"""Metas as text."""
