@@ -1,7 +1,9 @@
 import re
 
+import numpy as np
 import pytest
 from conftest import ROOT
+from safetensors.numpy import save_file
 
 EXAMPLES = ROOT / "examples"
 
@@ -32,3 +34,12 @@ def test_a_70b_model_is_budgeted_without_allocating(run_python):
     assert "arrays allocated: 0\n" in output
     ours, compilers = re.search(r"jaxmeta: (\S+) B.*\n.*arguments (\S+) B", output).groups()
     assert ours == compilers
+
+
+def test_a_users_weights_are_quantized(run_python, tmp_path):
+    weights = np.random.default_rng(0).normal(size=(64, 128)).astype(np.float32)
+    save_file({"w": weights, "bias": weights[0]}, tmp_path / "model.safetensors")
+    output = run_python(EXAMPLES / "quantize_weights.py", tmp_path / "model.safetensors")
+    (bytes8, error8), (bytes4, error4) = re.findall(r"int\d.* ([\d,]+) B .* (\S+)%", output)
+    assert (bytes8, bytes4) == (f"{8192 + 4 * 128:,}", f"{4096 + 4 * 256:,}")
+    assert 0 < float(error8) < 1 < float(error4) < 12

@@ -2,7 +2,9 @@
 
 from ._build.constructors import full, ones, zeros
 from ._build.data import from_data, to_bytes
+from ._build.quantization import calibrate, dequantize, fake_quant, quantize
 from ._build.refill import refill
+from ._build.storage import relayout
 from ._check.checks import check, checked
 from ._check.comparison import diff
 from ._check.report import Diff, Mismatch
@@ -26,16 +28,21 @@ __all__ = [
     "TreeMeta",
     "abstract",
     "as_dtype",
+    "calibrate",
     "check",
     "checked",
     "convert_dtype",
+    "dequantize",
     "describe",
     "diff",
     "eval_meta",
+    "fake_quant",
     "from_data",
     "full",
     "ones",
+    "quantize",
     "refill",
+    "relayout",
     "summary",
     "to_bytes",
     "zeros",

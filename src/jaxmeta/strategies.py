@@ -7,9 +7,11 @@ import jax
 import numpy as np
 
 from ._build.programs import with_weak_type
+from ._build.storage import to_storage
 from ._build.targets import require_dtype
 from ._meta import dtypes as _dtypes
 from ._meta.errors import MetaError, import_extra
+from ._meta.quant import QuantParams, scale_shape, stored_range
 from ._meta.shapes import Shape, ranked
 from ._meta.tensor import TensorMeta
 from ._meta.tree import TreeMeta, as_metas
@@ -23,6 +25,12 @@ __all__ = ["arrays", "dtypes", "shapes", "tensor_metas", "tree_metas"]
 
 _NUMERIC = ("bool", "int", "float", "complex")
 _NAMES = ("batch", "seq", "width")
+_STORED_DTYPES = (
+    *(f"{sign}int{bits}" for bits in (8, 4, 2, 16, 32) for sign in ("", "u")),
+    *("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"),
+)
+_LETTERS = "NCHWD"
+_PACKED_LAYOUTS = {2: ["NC4"], 4: ["NHWC4", "NC4HW4", "NC8HW8"]}
 
 
 def dtypes(*, kinds: Sequence[str] = _NUMERIC, buildable: bool = True) -> st.SearchStrategy[Any]:
@@ -65,8 +73,52 @@ def tensor_metas(
     dtypes: st.SearchStrategy[Any] | None = None,
     shapes: st.SearchStrategy[Any] | None = None,
     mesh: Any = None,
+    quantized: bool = False,
+    layouts: bool = False,
 ) -> TensorMeta:
-    """`TensorMeta`s that `zeros` can build, by default. With a `mesh`, sharded over it."""
+    """`TensorMeta`s that `zeros` can build, by default.
+
+    With a `mesh` they are sharded over it, with `quantized` they have scales, and with `layouts`
+    those that have dims have a layout.
+    """
+    if quantized and dtypes is None:
+        dtypes = st.sampled_from(_STORED_DTYPES)
+    meta = draw(_plain_metas(dtypes, shapes, mesh))
+    if layouts and meta.shape and ... not in meta.shape and meta.ndim <= len(_LETTERS):
+        orders = st.permutations(_LETTERS[: meta.ndim]).map("".join)
+        packed = [] if mesh is not None else _PACKED_LAYOUTS.get(meta.ndim, [])
+        meta = meta.replace(layout=draw(st.one_of(orders, *map(st.just, packed))))
+    return meta.replace(quant=draw(_quant_params(meta)), weak_type=False) if quantized else meta
+
+
+@st.composite
+def _quant_params(draw: st.DrawFn, meta: TensorMeta) -> QuantParams:
+    shape = ranked(meta.shape)
+    sized = [axis for axis, dim in enumerate(shape) if isinstance(dim, int)]
+    axes = draw(st.permutations(sized))[: draw(st.integers(0, 2))]
+    block_size = draw(st.none() | st.integers(1, 3)) if axes and meta.is_static else None
+    sizes: Any = scale_shape(axes, block_size, shape)
+    random = np.random.default_rng(draw(st.integers(0, 2**32)))
+    scale = random.uniform(0.01, 2, sizes).astype(np.float32)
+    row = _dtypes.traits(meta.dtype)
+    if row.kind == "float":
+        return QuantParams(scale, axis=axes, block_size=block_size)
+    bits, narrow = draw(st.none() | st.integers(2, row.bits)), draw(st.booleans())
+    low, high = map(int, stored_range(meta.dtype, bits, narrow))
+    points = random.integers(low, high, draw(st.sampled_from([(), sizes])), endpoint=True)
+    return QuantParams(
+        scale,
+        np.asarray(points).astype(meta.dtype),
+        bits=bits,
+        axis=axes,
+        block_size=block_size,
+        narrow=narrow,
+        rounding=draw(st.sampled_from(("half_even", "half_away"))),
+    )
+
+
+@st.composite
+def _plain_metas(draw: st.DrawFn, dtypes: Any, shapes: Any, mesh: Any) -> TensorMeta:
     meta = TensorMeta(
         draw(_any_shapes() if shapes is None else shapes),
         draw(_any_dtypes().filter(_has_zero) if dtypes is None else dtypes),
@@ -122,6 +174,8 @@ def arrays(draw: st.DrawFn, metas: Any) -> Any:
             )
         meta = meta.replace(shape=shape)
         values = _draw_values(draw, meta)
+        if meta._is_encoded:
+            values = to_storage(np, meta, values)
         if _dtypes.traits(meta.dtype).kind in ("string", "float0"):
             return values
         return jax.device_put(with_weak_type(jax.device_put(values), meta.weak_type), meta.sharding)
@@ -130,7 +184,7 @@ def arrays(draw: st.DrawFn, metas: Any) -> Any:
 
 
 def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> Any:
-    shape: Any = meta.storage_shape
+    shape: Any = meta.shape
     row = _dtypes.traits(meta.dtype)
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     if row.kind == "string":
@@ -144,6 +198,8 @@ def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> Any:
         return jax.random.wrap_key_data(data, impl=impl)
     if row.kind in ("bool", "int"):
         low, high = _dtypes.integer_range(meta.dtype)
+        if meta.quant is not None:
+            low, high = map(int, stored_range(meta.dtype, meta.quant.bits, meta.quant.narrow))
         wide = np.int64 if low else np.uint64
         return random.integers(low, high, shape, wide, endpoint=True).astype(meta.dtype)
     values = random.uniform(0.25, 4, shape)

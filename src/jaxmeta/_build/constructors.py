@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from .._meta.arrays import ArraySpec
 from .._meta.dtypes import traits
@@ -14,10 +15,11 @@ from .._meta.shapes import format_shape
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, as_metas, unwrapped
 from . import host
+from .encoded import fill_encoded, stores_value_as_it_is
 from .plans import PLANS, Plan, settings
 from .programs import own_settings, run_once
 from .targets import Library, Verb, is_tracing, library_of, require_room, resolve
-from .values import SCALARS, scalar_if_possible
+from .values import SCALARS, require_broadcast, scalar_if_possible
 
 _CONSTANTS = {"zeros": 0, "ones": 1}
 
@@ -60,7 +62,9 @@ def _construct(metas: Any, verb: Verb, value: Any, device: Any, xp: Any, skip: b
     library = "jax" if xp is None else library_of(xp)
     if not isinstance(value, SCALARS):
         value = scalar_if_possible(value)
-    if library != "jax" or not isinstance(value, SCALARS) or metas._is_encoded or is_tracing():
+    if metas._is_encoded and not all(stores_value_as_it_is(m, value) for m in as_metas(metas)._metas):
+        return _construct_encoded(as_metas(metas), verb, value, device, library, skip)
+    if library != "jax" or not isinstance(value, SCALARS) or is_tracing():
         return _construct_unplanned(as_metas(metas), verb, value, device, library, skip)
     key = (metas._spec, verb, device, skip, settings())
     plan = PLANS.get(key)
@@ -76,27 +80,58 @@ def _construct(metas: Any, verb: Verb, value: Any, device: Any, xp: Any, skip: b
     return arrays[0] if is_single else metas._rebuild(arrays)
 
 
+def _construct_encoded(
+    tree: TreeMeta, verb: Verb, value: Any, device: Any, library: Library, skip: bool
+) -> Any:
+    _require_one_tensor_or_scalar(tree, np.shape(value))
+    specs = resolve(tree, verb, library, device, skip_unsupported=skip)
+    if library != "jax" or not is_tracing():
+        require_room(specs, library)
+    is_plain = [stores_value_as_it_is(meta, value) for meta in tree._metas]
+    # The other tensors are made together, as usual.
+    others = [spec if plain else None for spec, plain in zip(specs, is_plain, strict=True)]
+    remaining = iter(zip(specs, is_plain, _arrays(tree, others, value, device, library), strict=True))
+
+    def fill(_: str, meta: TensorMeta) -> Any:
+        spec, plain, array = next(remaining)
+        if plain or spec is None:
+            return array
+        array = fill_encoded(meta, spec, value, on_host=library != "jax")
+        if library == "torch":
+            return host.to_torch(array).to(host.torch_device(device, meta.sharding))
+        return array
+
+    return tree._rebuild(tree._each(fill))
+
+
+def _require_one_tensor_or_scalar(tree: TreeMeta, shape: tuple[Any, ...]) -> None:
+    if shape and unwrapped(tree) is tree:
+        raise MetaError(f"a tree is filled with a scalar, found shape {format_shape(shape)}")
+
+
 def _construct_unplanned(
     tree: TreeMeta, verb: Verb, value: Any, device: Any, library: Library, skip: bool
 ) -> Any:
     specs = resolve(tree, verb, library, device, skip_unsupported=skip)
+    return tree._rebuild(_arrays(tree, specs, value, device, library))
+
+
+def _arrays(
+    tree: TreeMeta, specs: list[ArraySpec | None], value: Any, device: Any, library: Library
+) -> list[Any]:
     seeds = seeds_for(tree, specs, value, library)
     if library == "jax":
-        return tree._rebuild(grow(specs, seeds))
+        return grow(specs, seeds)
     if library == "numpy":
         host.require_host(device)
         require_room(specs, library)
-        return tree._rebuild(
-            [spec and host.numpy_array(spec.shape, seed) for spec, seed in zip(specs, seeds, strict=True)]
-        )
+        return [spec and host.numpy_array(spec.shape, seed) for spec, seed in zip(specs, seeds, strict=True)]
     places = tree._each(lambda _, meta: host.torch_device(device, meta.sharding))
     require_room((s for s, at in zip(specs, places, strict=True) if at.type == "cpu"), library)
-    return tree._rebuild(
-        [
-            spec and host.torch_array(spec.shape, seed, place)
-            for spec, seed, place in zip(specs, seeds, places, strict=True)
-        ]
-    )
+    return [
+        spec and host.torch_array(spec.shape, seed, place)
+        for spec, seed, place in zip(specs, seeds, places, strict=True)
+    ]
 
 
 def seeds_for(tree: TreeMeta, specs: Sequence[ArraySpec | None], value: Any, library: Library) -> list[Any]:
@@ -114,9 +149,8 @@ def seeds_for(tree: TreeMeta, specs: Sequence[ArraySpec | None], value: Any, lib
         if spec.dtype not in by_dtype:
             by_dtype[spec.dtype] = (_cast_traced if is_traced else host.seed_for)(value, spec.dtype)
         seed = by_dtype[spec.dtype]
-        if seed.ndim and unwrapped(tree) is tree:
-            raise MetaError(f"a tree is filled with a scalar, found shape {format_shape(seed.shape)}")
-        _require_broadcast(seed.shape, spec.shape)
+        _require_one_tensor_or_scalar(tree, seed.shape)
+        require_broadcast(seed.shape, spec.shape)
         return seed
 
     return tree._each(seed_for)
@@ -126,14 +160,6 @@ def _cast_traced(value: Any, dtype: Any) -> Any:
     if traits(dtype).kind in ("string", "float0", "key"):
         raise MetaError(f"a traced value cannot fill {traits(dtype).name}")
     return value.astype(dtype)
-
-
-def _require_broadcast(found: tuple[Any, ...], shape: tuple[Any, ...]) -> None:
-    pairs = zip(reversed(found), reversed(shape), strict=False)
-    if len(found) > len(shape) or any(dim != 1 and dim != size for dim, size in pairs):
-        raise MetaError(
-            f"a value of shape {format_shape(found)} does not broadcast to {format_shape(shape)}"
-        )
 
 
 def grow(specs: Sequence[ArraySpec | None], seeds: list[Any]) -> list[Any]:

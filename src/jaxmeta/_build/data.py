@@ -20,7 +20,7 @@ from .._meta.shapes import as_shape, format_shape, static
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, as_metas, is_value, unwrapped
 from . import host, packing
-from .programs import own_settings, place, with_weak_type
+from .programs import move, own_settings
 from .sources import Source
 from .targets import Library, is_tracing, library_of, require_dtype, require_real, resolve
 from .values import to_numpy
@@ -130,7 +130,7 @@ def _deliver(source: Source, spec: Any, library: Library, device: Any, copy: boo
     if library == "torch" and is_torch(values):
         result = values.detach().to(host.torch_device(device, spec.sharding), copy=bool(copy))
     elif library == "jax" and isinstance(values, jax.Array) and not source.share:
-        result = _move(values, spec, copy)
+        result = move(values, spec.sharding, spec.weak_type, copy=bool(copy))
     else:
         array = _on_host(values)
         if traits(spec.dtype).kind != "key":
@@ -183,20 +183,8 @@ def _upload(array: Any, spec: ArraySpec, copy: bool | None, *, is_part: bool) ->
     if is_key:
         result = jax.random.wrap_key_data(result, impl=key_impl(spec.dtype))
     if is_key or spec.weak_type or sharding is not spec.sharding:
-        return _move(result, spec, None)
+        return move(result, spec.sharding, spec.weak_type)
     return result
-
-
-def _move(array: Any, spec: ArraySpec, copy: bool | None) -> Any:
-    if is_tracing():
-        return place(with_weak_type(array, spec.weak_type), spec.sharding)
-    with own_settings():
-        array = with_weak_type(array, spec.weak_type)
-        if copy:
-            # `device_put` may alias shards that are in place already, whatever it is asked.
-            array = array.copy()
-        is_in_place = spec.sharding is None or (array.committed and array.sharding == spec.sharding)
-        return array if is_in_place else jax.device_put(array, spec.sharding)
 
 
 def _shares_memory(result: Any, original: Any) -> bool:

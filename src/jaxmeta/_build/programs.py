@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding
 from .._meta.arrays import ArraySpec
 from .._meta.dtypes import traits
 from .._meta.placement import is_abstract, is_offloaded, spec_of, splits_of
+from .targets import is_tracing
 
 # Compile time grows faster than the number of outputs.
 MAX_OUTPUTS = 512
@@ -102,8 +103,20 @@ def _explicit_part(sharding: NamedSharding) -> Any:
     return NamedSharding(mesh, spec_of(splits))
 
 
-def place(array: Any, sharding: Any) -> Any:
-    """`array` with this sharding, inside a trace, on Auto and Explicit mesh axes alike."""
+def move(array: Any, sharding: Any, weak_type: bool, *, copy: bool = False) -> Any:
+    """`array` with this weak type and sharding, inside a trace or outside. `None` leaves it put."""
+    if is_tracing():
+        return _constrain(with_weak_type(array, weak_type), sharding)
+    with own_settings():
+        array = with_weak_type(array, weak_type)
+        if copy:
+            # `device_put` may alias shards that are in place already, whatever it is asked.
+            array = array.copy()
+        is_in_place = sharding is None or (array.committed and array.sharding == sharding)
+        return array if is_in_place else jax.device_put(array, sharding)
+
+
+def _constrain(array: Any, sharding: Any) -> Any:
     if sharding is None:
         return array
     if not isinstance(sharding, NamedSharding):

@@ -13,6 +13,7 @@ import numpy as np
 from .._meta.arrays import is_torch
 from .._meta.dtypes import STRING, DType, as_dtype, integer_range, traits
 from .._meta.errors import MetaError
+from .._meta.shapes import format_shape
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
 SCALARS = (float, int, str, np.generic, numbers.Number)
@@ -86,6 +87,14 @@ def cast_checked(value: Any, dtype: DType) -> HostArray:
         _refuse(source != 0, source, "cannot be held by float0, which only has zeros")
         return np.zeros(source.shape, dtype)
     return _cast_integer(source, dtype)
+
+
+def require_broadcast(found: tuple[Any, ...], shape: tuple[Any, ...]) -> None:
+    pairs = zip(reversed(found), reversed(shape), strict=False)
+    if len(found) > len(shape) or any(dim != 1 and dim != size for dim, size in pairs):
+        raise MetaError(
+            f"a value of shape {format_shape(found)} does not broadcast to {format_shape(shape)}"
+        )
 
 
 def _as_strings(value: Any) -> HostArray:

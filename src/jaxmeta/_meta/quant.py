@@ -170,6 +170,8 @@ def stored_range(dtype: DType, bits: int | None, narrow: bool) -> tuple[float, f
 def require_fit(quant: QuantParams, shape: Shape | None, dtype: DType) -> None:
     """Refuses parameters that do not suit a tensor of this shape and dtype."""
     low, high = stored_range(dtype, quant.bits, quant.narrow)
+    if quant.rounding != "half_even" and traits(dtype).kind == "float":
+        raise MetaError(f"{dtype} always rounds half to even, so it cannot take {quant.rounding!r}")
     points = _host_values(quant.zero_point)
     if points is not None:
         bad = ~((low <= points) & (points <= high))
@@ -218,6 +220,22 @@ def batched_quant(quant: QuantParams, count: int) -> QuantParams:
 
     axes = [axis + count if axis >= 0 else axis for axis in _as_ints(quant.axis, "axis")]
     return map_values(quant, widen, axis=axes)
+
+
+def transposed_quant(quant: QuantParams, order: tuple[int, ...]) -> QuantParams:
+    """`quant` for the tensor whose axis i is this one's axis `order[i]`."""
+    if quant.axis is None:
+        return quant
+
+    def transpose(values: Any) -> Any:
+        if quant.block_size is None or values.shape == ():
+            return values
+        return (
+            values._transposed(order) if isinstance(values, Described) else values.transpose(order)
+        )
+
+    axes = blocks_by_axis(quant.axis, quant.block_size, len(order))
+    return map_values(quant, transpose, axis=[order.index(axis) for axis in axes])
 
 
 def same_values(left: Any, right: Any) -> bool:

@@ -17,7 +17,14 @@ from .dtypes import STRING, DType, as_dtype, canonical_dtype, dtype_name, packed
 from .errors import MetaError, located, printable
 from .expressions import Polynomial
 from .layouts import Layout, parse_layout
-from .quant import QuantParams, batched_quant, is_plain_zero, map_values, require_fit
+from .quant import (
+    QuantParams,
+    batched_quant,
+    is_plain_zero,
+    map_values,
+    require_fit,
+    transposed_quant,
+)
 from .shapes import (
     Shape,
     as_bindings,
@@ -199,6 +206,15 @@ class TensorMeta(Described):
         quant = self.quant and map_values(self.quant, narrow)
         return self._with(dtype=canonical_dtype(self.dtype), quant=quant)
 
+    def with_layout(self, layout: str) -> TensorMeta:
+        """The same tensor in another layout. Dim names, splits and scales follow their axes.
+
+        >>> print(TensorMeta(("n", 3, 8, 8), "float32", layout="NCHW").with_layout("NHWC"))
+        float32[n,8,8,3]
+        """
+        target = parse_layout(layout)
+        return self._transposed(self._layout.permutation_to(target), target.name)
+
     def shard(
         self,
         mesh: Mesh | AbstractMesh,
@@ -278,6 +294,22 @@ class TensorMeta(Described):
     def _with(self, **fields: Any) -> TensorMeta:
         """`replace`, for fields that need no validation."""
         return assemble(TensorMeta, **(self._fields() | fields))
+
+    def _transposed(self, order: tuple[int, ...], layout: str | None = None) -> TensorMeta:
+        sharding = self.sharding
+        if isinstance(sharding, NamedSharding):
+            splits = placement.splits_of(sharding.spec, len(order))
+            if len(splits) > len(order):
+                raise MetaError(
+                    f"the blocks of {self.layout} are split, and no other layout has them"
+                )
+            sharding = placement.respec(sharding, (splits[axis] for axis in order))
+        return self.replace(
+            shape=[ranked(self.shape)[axis] for axis in order],
+            layout=layout,
+            sharding=sharding,
+            quant=self.quant and transposed_quant(self.quant, order),
+        )
 
     def _quant_metas(self) -> list[TensorMeta]:
         """What the scale and the zero point take in storage."""

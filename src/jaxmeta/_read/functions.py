@@ -70,6 +70,9 @@ class Arguments:
 
     def placed(self, meta: TensorMeta) -> TensorMeta:
         """A tracer's meta, on the real mesh if there is one."""
+        if meta.quant is not None:
+            # A traced scale must not outlive its trace, so it is described instead.
+            meta = meta._with(quant=jax.tree.map(self._described, meta.quant))
         sharding = meta.sharding
         if not isinstance(sharding, NamedSharding) or not is_abstract(sharding):
             return meta
@@ -77,6 +80,9 @@ class Arguments:
             # The compiler has yet to choose the splits along those axes.
             return meta._with(sharding=None)
         return meta._with(sharding=remesh(sharding, self.meshes.get(sharding.mesh, sharding.mesh)))
+
+    def _described(self, leaf: Any) -> Any:
+        return self.placed(meta_of(leaf)) if isinstance(leaf, jax.core.Tracer) else leaf
 
 
 def _traceable(meta: TensorMeta) -> jax.ShapeDtypeStruct:

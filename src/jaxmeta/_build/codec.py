@@ -1,0 +1,105 @@
+"""The arithmetic between real and stored values, on logical shapes, in NumPy or in JAX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+
+from .._meta.dtypes import DType, as_dtype, traits
+from .._meta.errors import MetaError
+from .._meta.quant import blocks_by_axis, scale_shape, stored_range
+from .._meta.shapes import format_shape
+from .._meta.tensor import TensorMeta
+
+
+def spread(xp: Any, meta: Any, field: str, shape: tuple[Any, ...]) -> Any:
+    """The `"scale"` or the `"zero_point"`, ready to broadcast against a tensor of `shape`."""
+    quant, values = meta.quant, getattr(meta.quant, field)
+    if isinstance(values, TensorMeta):
+        raise MetaError(f"the {field} is described, and has no values; calibrate gives them")
+    values = xp.asarray(values)
+    if values.ndim == 0 and (field == "zero_point" or quant.axis is None):
+        return values
+    blocks = blocks_by_axis(quant.axis, quant.block_size, len(shape))
+    wanted = scale_shape(quant.axis, quant.block_size, shape)
+    shared = [] if quant.block_size is None else [a for a in range(len(shape)) if a not in blocks]
+    if values.ndim != len(wanted) or any(
+        size != wanted[axis] and not (size == 1 and axis in shared)
+        for axis, size in enumerate(values.shape)
+    ):
+        raise MetaError(
+            f"{format_shape(shape)} needs a {field} of shape {format_shape(wanted)}, "
+            f"found {format_shape(values.shape)}"
+        )
+    if quant.block_size is None:
+        in_order = values.transpose(np.argsort(list(blocks)).tolist())
+        return xp.expand_dims(in_order, [a for a in range(len(shape)) if a not in blocks])
+    for axis, block in blocks.items():
+        # A block may be far larger than its dim.
+        block = min(block, shape[axis]) if isinstance(shape[axis], int) else block
+        values = _repeat(xp, values, axis, block)[(slice(None),) * axis + (slice(shape[axis]),)]
+    return values
+
+
+def _repeat(xp: Any, values: Any, axis: int, count: int) -> Any:
+    # Unlike `jnp.repeat`, this keeps an Explicit sharding.
+    before, size, after = values.shape[:axis], values.shape[axis], values.shape[axis + 1 :]
+    wide = xp.broadcast_to(xp.expand_dims(values, axis + 1), (*before, size, count, *after))
+    return wide.reshape(*before, size * count, *after)
+
+
+def working_dtype(*dtypes: Any) -> DType:
+    return as_dtype("float64" if any(dtype == np.float64 for dtype in dtypes) else "float32")
+
+
+def encode(xp: Any, meta: Any, x: Any, scale: Any, zero_point: Any) -> tuple[Any, Any]:
+    """The stored values of `x`, and whether each was within the range."""
+    quant, dtype = meta.quant, meta.dtype
+    low, high = stored_range(dtype, quant.bits, quant.narrow)
+    working = working_dtype(x.dtype, scale.dtype)
+    ratio = _divide(xp, x.astype(working), scale.astype(working))
+    offset = zero_point.astype(working)
+    if traits(dtype).kind == "float":
+        # XLA drops the addition of a constant 0, which would have turned -0.0 into 0.0.
+        exact = xp.where(ratio + offset == 0, 0, ratio + offset)
+        if not np.isnan(np.array(np.nan).astype(dtype)):
+            exact = xp.where(xp.isnan(exact), offset, exact)
+        # A calibrated maximum may come back a rounding error above the limit.
+        is_inside = abs(ratio + offset) <= high * (1 + 4 * float(ml_dtypes.finfo(working).eps))
+        return xp.clip(exact, low, high).astype(dtype), is_inside
+    steps = xp.rint(ratio)
+    if quant.rounding == "half_away":
+        # Adding the zero point first could round a near-tie into a tie.
+        away = ratio + xp.where(ratio + offset < 0, -0.5, 0.5).astype(working)
+        steps = xp.where(abs(ratio - steps) == 0.5, away, steps)
+    is_inside = (steps + offset >= float(low)) & (steps + offset <= float(high))
+    steps = xp.where(xp.isnan(steps), 0, steps)
+    if traits(dtype).bits < 32:
+        return xp.clip(steps + offset, low, high).astype(dtype), is_inside
+    # float32 cannot count to 2**32, so the zero point is added in wrapping integers.
+    start = zero_point.astype(dtype).astype(np.uint32)
+    is_far = abs(steps) >= 2.0**32
+    distance = xp.where(is_far, np.uint32(2**32 - 1), xp.where(is_far, 0, abs(steps)).astype(np.uint32))
+    up = start + xp.minimum(distance, np.uint32(high % 2**32) - start)
+    down = start - xp.minimum(distance, start - np.uint32(low % 2**32))
+    return xp.where(steps < 0, down, up).astype(dtype), is_inside
+
+
+def _divide(xp: Any, x: Any, scale: Any) -> Any:
+    if xp is np:
+        return x / scale
+    # XLA would multiply by the reciprocal of a broadcast divisor, which moves near-ties.
+    return x / jax.lax.optimization_barrier(jnp.where(True, scale, x))
+
+
+def decode(stored: Any, scale: Any, zero_point: Any, dtype: DType) -> Any:
+    working = working_dtype(dtype, scale.dtype)
+    if traits(as_dtype(stored)).bits < 32:
+        steps = stored.astype(working) - zero_point.astype(working)
+    else:
+        point = zero_point.astype(stored.dtype)
+        distance = (jnp.maximum(stored, point) - jnp.minimum(stored, point)).astype(np.uint32)
+        steps = jnp.where(stored < point, -distance.astype(working), distance.astype(working))
+    return (steps * scale.astype(working)).astype(dtype)
