@@ -79,6 +79,13 @@ def wheel(session):
 
 
 @nox.session(python="3.12" if IN_CI else None, default=IN_CI)
+def tensorflow(session):
+    """The tests of the TensorFlow reader, whose extra is large."""
+    session.install(".[tensorflow]", "hypothesis", "pytest")
+    run_tests(session, "tests/test_tensorflow.py", require=["tensorflow"])
+
+
+@nox.session(python="3.12" if IN_CI else None, default=IN_CI)
 def tpu(session):
     """Compiles the constructors with the real TPU compiler. It needs Linux, and no TPU."""
     session.install(".[tpu]", "hypothesis", "pytest")

@@ -1,5 +1,6 @@
 import contextlib
 import importlib
+import json
 import os
 import subprocess
 import sys
@@ -84,6 +85,15 @@ def x64(request):
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def third_party():
+    """The folder of third-party model files in JAXMETA_MODELS, and what each one holds."""
+    if not os.environ.get("JAXMETA_MODELS"):
+        pytest.skip("JAXMETA_MODELS names no folder of third-party files")
+    folder = Path(os.environ["JAXMETA_MODELS"])
+    return folder, json.loads((folder / "expected.json").read_text())
 
 
 @pytest.fixture

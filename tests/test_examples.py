@@ -43,3 +43,15 @@ def test_a_users_weights_are_quantized(run_python, tmp_path):
     (bytes8, error8), (bytes4, error4) = re.findall(r"int\d.* ([\d,]+) B .* (\S+)%", output)
     assert (bytes8, bytes4) == (f"{8192 + 4 * 128:,}", f"{4096 + 4 * 256:,}")
     assert 0 < float(error8) < 1 < float(error4) < 12
+
+
+def test_a_model_is_inspected_and_its_outputs_checked(run_python, tmp_path):
+    onnx = pytest.importorskip("onnx.parser")
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("flax")
+    text = """<ir_version: 10, opset_import: ["": 21]>
+    g (int64[rows, length] ids) => (float[rows, length] y) { y = Cast <to = 1> (ids) }"""
+    (tmp_path / "model.onnx").write_bytes(onnx.parse_model(text).SerializeToString())
+    output = run_python(EXAMPLES / "inspect_model.py", tmp_path / "model.onnx")
+    assert "Classifier/conv/*" in output
+    assert "outputs match, with {'length': 3, 'rows': 2}" in output

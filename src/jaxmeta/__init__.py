@@ -10,18 +10,23 @@ from ._check.comparison import diff
 from ._check.report import Diff, Mismatch
 from ._meta.dtypes import as_dtype, convert_dtype
 from ._meta.errors import MetaError, MismatchError, ReadError
+from ._meta.graph import GraphMeta, OperationMeta
 from ._meta.quant import QuantParams
 from ._meta.symbolic import abstract
 from ._meta.tensor import TensorMeta
 from ._meta.tree import TreeMeta, describe
 from ._read.functions import eval_meta
+from ._read.graphs import read_graph
+from ._read.jaxprs import trace
 from ._show.summary import summary
 
 __all__ = [
     "Diff",
+    "GraphMeta",
     "MetaError",
     "Mismatch",
     "MismatchError",
+    "OperationMeta",
     "QuantParams",
     "ReadError",
     "TensorMeta",
@@ -41,9 +46,11 @@ __all__ = [
     "full",
     "ones",
     "quantize",
+    "read_graph",
     "refill",
     "relayout",
     "summary",
     "to_bytes",
+    "trace",
     "zeros",
 ]

@@ -46,8 +46,7 @@ def is_number(x: Any) -> bool:
 def spec_of_array(x: Any) -> ArraySpec:
     """The type of an array or a Python scalar."""
     if isinstance(x, jax.core.Tracer):
-        aval = jax.typeof(x)
-        return ArraySpec(as_shape(aval.shape), as_dtype(aval.dtype), _traced(aval), aval.weak_type)
+        return spec_of_aval(jax.typeof(x))
     if isinstance(x, jax.Array):
         sharding = x.sharding if x.committed else None
         return ArraySpec(x.shape, as_dtype(x.dtype), sharding, getattr(x, "weak_type", False))
@@ -58,6 +57,11 @@ def spec_of_array(x: Any) -> ArraySpec:
     if type(x) in (float, complex, bool):
         return ArraySpec((), as_dtype(type(x)), None, type(x) is not bool)
     return ArraySpec(as_shape(tuple(x.shape)), as_dtype(x.dtype), None, False)
+
+
+def spec_of_aval(aval: Any) -> ArraySpec:
+    """The type of a value inside a trace."""
+    return ArraySpec(as_shape(aval.shape), as_dtype(aval.dtype), _traced(aval), aval.weak_type)
 
 
 def _dtype_holding(number: int) -> DType:

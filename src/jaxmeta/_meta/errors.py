@@ -23,6 +23,10 @@ class ReadError(MetaError):
     """A file or a JSON text cannot be read."""
 
 
+class MissingExtraError(MetaError, ImportError):
+    """An optional dependency is not installed."""
+
+
 class UnknownNameError(MetaError, KeyError):
     """A look-up failed. It is a `KeyError` too, as subscripting leads callers to expect."""
 
@@ -73,7 +77,7 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise MetaError(
+        raise MissingExtraError(
             f"this needs {module}, which is not installed; "
             f'in jaxmeta\'s folder, run: pip install ".[{extra}]"'
         ) from error

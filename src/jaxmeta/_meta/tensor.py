@@ -350,11 +350,11 @@ def as_float_dtype(dtype: Any) -> DType:
 
 def meta_of(x: Any) -> TensorMeta:
     """The meta of an array, a Python scalar or a meta."""
-    return x if isinstance(x, TensorMeta) else _from_spec(spec_of_array(x))
+    return x if isinstance(x, TensorMeta) else meta_of_spec(spec_of_array(x))
 
 
 @functools.lru_cache(maxsize=4096)
-def _from_spec(spec: ArraySpec) -> TensorMeta:
+def meta_of_spec(spec: ArraySpec) -> TensorMeta:
     # A model has few distinct types, so its leaves share their metas.
     return TensorMeta(
         spec.shape, spec.dtype, sharding=spec.sharding, weak_type=bool(spec.weak_type)

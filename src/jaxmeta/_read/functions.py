@@ -71,8 +71,7 @@ class Arguments:
     def placed(self, meta: TensorMeta) -> TensorMeta:
         """A tracer's meta, on the real mesh if there is one."""
         if meta.quant is not None:
-            # A traced scale must not outlive its trace, so it is described instead.
-            meta = meta._with(quant=jax.tree.map(self._described, meta.quant))
+            meta = meta._with(quant=jax.tree.map(self.untraced, meta.quant))
         sharding = meta.sharding
         if not isinstance(sharding, NamedSharding) or not is_abstract(sharding):
             return meta
@@ -81,7 +80,8 @@ class Arguments:
             return meta._with(sharding=None)
         return meta._with(sharding=remesh(sharding, self.meshes.get(sharding.mesh, sharding.mesh)))
 
-    def _described(self, leaf: Any) -> Any:
+    def untraced(self, leaf: Any) -> Any:
+        """A scale that must not outlive its trace is described instead."""
         return self.placed(meta_of(leaf)) if isinstance(leaf, jax.core.Tracer) else leaf
 
 

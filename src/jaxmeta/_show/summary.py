@@ -8,10 +8,12 @@ from jax.sharding import NamedSharding
 
 from .._meta.dtypes import dtype_name
 from .._meta.errors import MetaError, format_bytes
+from .._meta.graph import GraphMeta
 from .._meta.placement import format_mesh, format_sharding, is_offloaded, splits_of
 from .._meta.shapes import as_int, format_shape
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, as_metas
+from .operations import operations_table
 from .sizes import Tally, known_size
 from .table import Row, Table
 
@@ -22,7 +24,8 @@ _REPLICATED_SHOWN = 3
 def summary(metas: Any, *, depth: int | None = None) -> Table:
     """A table of tensors and their logical bytes, to print or to show in a notebook.
 
-    `depth` folds all that lies deeper than that many keys into one row.
+    `depth` folds all that lies deeper than that many keys into one row. For a `GraphMeta`, it
+    lists the operations, and `depth` folds them by scope.
 
     >>> print(summary({"w": TensorMeta((256, 4), "float32")}))
     path   dtype    shape     sharding  elements    bytes  per device
@@ -34,6 +37,8 @@ def summary(metas: Any, *, depth: int | None = None) -> Table:
     """
     if depth is not None and as_int(depth, "depth is an int") < 0:
         raise MetaError(f"depth cannot be negative, found {depth}")
+    if isinstance(metas, GraphMeta):
+        return operations_table(metas, depth)
     tree = as_metas(metas)
     return Table(_HEADER, [_rows(tree, depth), _totals(tree)], _notes(tree), numbers=3)
 

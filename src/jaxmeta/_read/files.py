@@ -1,0 +1,49 @@
+"""What reading any file shares."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .._meta.errors import MetaError, MissingExtraError, ReadError, format_bytes, printable
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class _NamedError(ReadError):
+    """A `ReadError` that names its file already."""
+
+
+@contextlib.contextmanager
+def reading(path: Any, *library_errors: type[Exception]) -> Iterator[None]:
+    """Turns a failure into a `ReadError` that names the file."""
+    expected: tuple[type[Exception], ...] = (OSError, MetaError, *library_errors)
+    try:
+        yield
+    except (_NamedError, MissingExtraError):
+        raise
+    except expected as error:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise _NamedError(printable(f"cannot read {path}: {cause}")) from error
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"a path is a str or a Path, found {type(path).__name__}")
+    return Path(os.path.expanduser(path))
+
+
+def require_file(path: Path, limit: int | None = None) -> int:
+    """The size of a file that may hold a model."""
+    size = path.stat().st_size
+    if not path.is_file():
+        raise ReadError("it is not a regular file")
+    if size == 0:
+        raise ReadError("the file is empty")
+    if limit is not None and size > limit:
+        raise ReadError(f"it has {format_bytes(size)}, and the limit is {format_bytes(limit)}")
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ReadError("it is a Git LFS pointer, and not the file; run git lfs pull")
+    return size

@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+
+import jaxmeta as jm
+from jaxmeta import QuantParams, TensorMeta
+
+onnx = pytest.importorskip("onnx")
+helper, numpy_helper = onnx.helper, onnx.numpy_helper
+
+
+def parse(text, **initializers):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    model.graph.initializer.extend(
+        numpy_helper.from_array(x, name) for name, x in initializers.items()
+    )
+    return model
+
+
+@pytest.fixture
+def read(tmp_path):
+    def save_and_read(model):
+        onnx.save(model, tmp_path / "model.onnx")
+        return jm.read_graph(tmp_path / "model.onnx")
+
+    return save_and_read
+
+
+def test_nodes_shapes_and_initializers(read):
+    text = """net (float[batch, 40] x, float[40, 50] w) => (float[batch, ?] y) {
+        [dense] h = MatMul(x, w)
+        [dense] c = Clip(h, , high)
+        found = NonZero(c)
+        y = Relu(c)
+    }"""
+    graph = read(parse(text, w=np.ones((40, 50), np.float32), high=np.array(6, np.float32)))
+    assert [(op.order, op.name, op.type) for op in graph.operations] == [
+        (0, "dense", "MatMul"),
+        (1, "dense_1", "Clip"),
+        (2, "NonZero_2", "NonZero"),
+        (3, "Relu_3", "Relu"),
+    ]
+    assert (list(graph.inputs), list(graph.constants)) == (["x"], ["w", "high"])
+    high = TensorMeta((), "float32", name="high", const=True)
+    assert graph.operations[1].inputs == (
+        TensorMeta(("batch", 50), "float32", name="h"),
+        None,
+        high,
+    )
+    assert (graph.tensor("found").shape, graph.outputs["y"].shape) == ((2, None), ("batch", 50))
+
+
+def test_every_kind_of_dim_and_value(read):
+    dims = ["a b", "a_b", "batch-size", "a_b + 1", "?", "3d", None, 0, -1]
+    values = [
+        helper.make_tensor_value_info("dims", 1, dims),
+        helper.make_tensor_value_info("any_rank", 1, None),
+        helper.make_tensor_value_info("scalar", 1, []),
+        helper.make_tensor_sequence_value_info("sequence", 1, [2]),
+        helper.make_empty_tensor_value_info("untyped"),
+    ]
+    node = helper.make_node("Custom", ["scalar"], ["made"], domain="elsewhere")
+    inputs = read(helper.make_model(helper.make_graph([node], "g", values, []))).inputs
+    assert inputs["dims"].shape == (
+        "a_b_1",
+        "a_b",
+        "batch_size",
+        "a_b + 1",
+        None,
+        "dim_3d",
+        None,
+        0,
+        None,
+    )
+    assert (inputs["any_rank"].shape, inputs["scalar"].shape) == (None, ())
+    assert [inputs[name].replace(name=None) for name in ("sequence", "untyped")] == [
+        TensorMeta(None, None)
+    ] * 2
+
+
+def test_subgraphs_see_the_outer_tensors(read):
+    text = """g (bool c, float[n] x) => (float[n] y) {
+        y = If <then_branch = a () => (float[n] t) { inner = Relu(x) t = Neg(inner) },
+                else_branch = b () => (float[n] e) { e = Abs(x) }> (c)
+    }"""
+    graph = read(parse(text))
+    then, otherwise = graph.operations[0].subgraphs
+    assert then.operations[0].inputs == otherwise.operations[0].inputs == (graph.tensor("x"),)
+    assert graph.tensor("inner").shape == ("n",)
+
+
+def test_stored_scales_become_quant_params(read):
+    text = """g (float[2, 4] x, float late) => (float[2, 4] y) {
+        alias = Identity(rows)
+        q = QuantizeLinear <axis = 0> (x, alias, points)
+        y = DequantizeLinear <axis = 0> (q, rows, points)
+        half = Constant <value = float {0.5}> ()
+        plain = QuantizeLinear(x, half)
+        tiles = DequantizeLinear <axis = 1, block_size = 2> (w, blocks)
+        unknown = QuantizeLinear(x, late)
+        product = MatMulInteger(plain, v_quantized)
+    }"""
+    rows, points, blocks = np.float32([1, 2]), np.int8([3, 4]), np.ones((40, 50), np.float32)
+    weights = {"w": np.ones((40, 100), np.int8), "v_quantized": np.ones((4, 2), np.int8)}
+    graph = read(
+        parse(
+            text,
+            rows=rows,
+            points=points,
+            blocks=blocks,
+            v_scale=rows,
+            v_zero_point=points,
+            **weights,
+        )
+    )
+    assert graph.tensor("q").quant == QuantParams(rows, points, axis=0)
+    assert graph.tensor("plain").quant == QuantParams(0.5)
+    assert graph.constants["w"].quant == QuantParams(blocks, axis=1, block_size=2)
+    assert graph.constants["v_quantized"].quant == QuantParams(rows, points, axis=-1)
+    assert graph.tensor("unknown").quant is None
+
+
+def test_external_weights_may_be_missing(tmp_path):
+    text = "g () => (float[64] y) { y = DequantizeLinear <axis = 0> (w, s) }"
+    model = parse(text, w=np.ones(64, np.int8), s=np.ones(64, np.float32))
+    onnx.save(
+        model, tmp_path / "m.onnx", save_as_external_data=True, location="data", size_threshold=0
+    )
+    (tmp_path / "data").unlink()
+    assert jm.read_graph(tmp_path / "m.onnx").tensor("w") == TensorMeta(
+        (64,), "int8", name="w", const=True
+    )
+
+
+def test_every_truncation_and_wrong_file_is_a_read_error(tmp_path):
+    whole = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }").SerializeToString()
+    path = tmp_path / "broken.onnx"
+    for content in [
+        *(whole[:size] for size in range(len(whole))),
+        b"<html>404</html>",
+        b"PK\3\4" * 9,
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(jm.ReadError, match=r"broken.onnx: .*(empty|truncated)"):
+            jm.read_graph(path)
+    for other, cause in [(tmp_path / "absent.onnx", "No such file"), (tmp_path, "saved_model.pb")]:
+        with pytest.raises(jm.ReadError, match=cause):
+            jm.read_graph(other)
+
+
+def assert_as_listed(tree, listed):
+    assert list(tree) == [entry["name"] for entry in listed]
+    for entry in listed:
+        meta, shape = tree[entry["name"]], entry.get("shape")
+        if "kind" in entry:
+            assert meta.dtype is meta.shape is None
+        else:
+            assert jm.convert_dtype(meta, "onnx") == getattr(onnx.TensorProto, entry["dtype"])
+            assert meta.shape == (None if shape is None else tuple(shape))
+
+
+def test_third_party_files(third_party):
+    folder, expected = third_party
+    files = {name: entry for name, entry in expected.items() if name.endswith(".onnx")}
+    assert len(files) == len(list(folder.glob("onnx/*.onnx"))) > 0
+    for name, entry in files.items():
+        graph = jm.read_graph(folder / name)
+        assert_as_listed(graph.inputs, entry["inputs"])
+        assert_as_listed(graph.outputs, entry["outputs"])
+        assert_as_listed(graph.constants, entry["initializers"])
+        assert [op.type for op in graph.operations] == entry["ops"]
+        assert sum(len(op.subgraphs) for op in graph.operations) == entry["subgraph_count"]
+        for use in (use for use in entry["quant"] if "scale" in use):
+            quant = graph.tensor(
+                use["outputs" if use["op"] == "QuantizeLinear" else "inputs"][0]
+            ).quant
+            # One file has a scale of rank 2 and no block size, which describes nothing.
+            is_valid = use["scale"] and (np.ndim(use["scale"]) < 2 or "block_size" in use["attrs"])
+            assert (quant and quant.scale.tolist()) == (use["scale"] if is_valid else None), name

@@ -1,0 +1,104 @@
+import pytest
+
+import jaxmeta as jm
+from jaxmeta import TensorMeta
+
+tf = pytest.importorskip("tensorflow")
+
+
+@pytest.fixture
+def frozen(tmp_path):
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, (None, 3), name="x")
+        anything = tf.compat.v1.placeholder(tf.string, name="anything")
+        hidden = tf.matmul(x, tf.constant(1.0, shape=(3, 4), name="w"), name="dense")
+        tf.math.top_k(hidden, 2, name="top")
+        tf.io.write_file(str(tmp_path / "ran"), anything)
+    definition = graph.as_graph_def()
+    # A file need not list its nodes in executing order.
+    definition.node.reverse()
+    (tmp_path / "frozen.pb").write_bytes(definition.SerializeToString())
+    return tmp_path / "frozen.pb"
+
+
+def test_a_frozen_graph_has_inferred_shapes(frozen):
+    graph = jm.read_graph(frozen)
+    assert graph.tensor("dense") == TensorMeta((None, 4), "float32", name="dense:0")
+    assert graph.tensor("top:1") == TensorMeta((None, 2), "int32", name="top:1")
+    assert graph.tensor("anything") == TensorMeta(None, "string", name="anything:0")
+    assert (set(graph.inputs), list(graph.outputs)) == ({"x:0", "anything:0"}, ["top:0", "top:1"])
+    assert graph.constants["w:0"].const
+    assert (
+        graph.operation("x").order < graph.operation("dense").order < graph.operation("top").order
+    )
+    assert jm.from_data(graph.tensor("x"), range(6)).shape == (2, 3)
+    assert not (frozen.parent / "ran").exists()
+
+
+def test_a_saved_model_is_read_by_signature(tmp_path):
+    module = tf.Module()
+    module.kernel = tf.Variable(tf.ones((3, 4)), name="kernel")
+    spec = [tf.TensorSpec((None, 3), name="features")]
+    project = tf.function(
+        lambda features: {"scores": tf.matmul(features, module.kernel, name="mm")}, spec
+    )
+    count = tf.function(lambda features: {"rows": tf.shape(features)[0]}, spec)
+    tf.saved_model.save(module, tmp_path, signatures={"serving_default": project, "count": count})
+
+    graph = jm.read_graph(tmp_path)
+    assert graph == jm.read_graph(tmp_path / "saved_model.pb", signature="serving_default")
+    assert (
+        graph.tensor("features")
+        == graph.tensor("serving_default_features")
+        == graph.inputs["features"]
+    )
+    assert graph.outputs["scores"].shape == graph.tensor("mm").shape == (None, 4)
+    assert graph.constants["kernel"].shape == (3, 4)
+    assert jm.read_graph(tmp_path, signature="count").outputs["rows"].shape == ()
+    with pytest.raises(jm.ReadError, match=r"one of \['count', 'serving_default'\]"):
+        jm.read_graph(tmp_path, signature="__saved_model_init_op")
+
+
+@pytest.mark.parametrize("name", ["broken.pb", "saved_model.pb"])
+def test_a_broken_file_is_a_read_error(frozen, name):
+    whole = frozen.read_bytes()
+    path = frozen.with_name(name)
+    for content in (
+        b"",
+        whole[:50],
+        whole[:-9],
+        b"<html>404</html>",
+        whole.replace(b"MatMul", b"NoSuch"),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(jm.ReadError, match=name):
+            jm.read_graph(path)
+
+
+def assert_as_listed(meta, entry):
+    dtype = None if entry["dtype"] == "resource" else entry["dtype"]
+    assert meta.replace(const=False) == TensorMeta(entry["shape"], dtype, name=entry["name"])
+
+
+def test_third_party_files(third_party):
+    folder, expected = third_party
+    files = {name: entry for name, entry in expected.items() if name.startswith("tf/")}
+    assert len(files) == len(list(folder.glob("tf/*"))) > 0
+    for name, entry in files.items():
+        graph = jm.read_graph(folder / name)
+        if "meta_graphs" in entry:
+            (meta_graph,) = entry["meta_graphs"]
+            sides = meta_graph["signatures"]["serving_default"]
+            listed = meta_graph["object_graph_variables"]
+            assert sorted(graph.constants) == sorted(variable["name"] for variable in listed)
+        else:
+            sides = {side: {x["name"]: x for x in entry[side]} for side in ("inputs", "outputs")}
+            listed = entry["tensors"]
+            assert len(graph.operations) == entry["node_count"]
+            assert sum(op.num_outputs for op in graph.operations) == entry["tensor_count"]
+        for side, tensors in sides.items():
+            assert sorted(getattr(graph, side)) == sorted(tensors)
+            for key, tensor in tensors.items():
+                assert_as_listed(getattr(graph, side)[key], tensor)
+        for tensor in listed:
+            assert_as_listed(graph.tensor(tensor["name"]), tensor)
