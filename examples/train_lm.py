@@ -3,6 +3,8 @@
 import argparse
 import functools
 import math
+import sys
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -10,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 from rich.progress import Progress
 from transformer import Config, forward, init_params
 
@@ -17,6 +20,7 @@ import jaxmeta as jm
 
 CONFIG = Config()
 MICROBATCHES, MICROBATCH_SIZE = 2, 8
+SAVE_EVERY = 1000
 
 KV = jm.TensorMeta(("batch", "context", "heads", "width // heads"), "float32")
 TOKENS = jm.TensorMeta((MICROBATCHES, "batch", CONFIG.context), "int32")
@@ -60,7 +64,14 @@ def shardings(metas):
     return jax.tree.map(lambda struct: struct.sharding, jm.abstract(metas))
 
 
-def train(data, steps):
+def resume(checkpoints, metas):
+    """The latest saved state, once its description shows that it fits this model."""
+    if differences := jm.diff(metas, jm.read(checkpoints.directory), ignore=["sharding"]):
+        sys.exit(f"{checkpoints.directory} holds another model: {differences}")
+    return checkpoints.restore(None, args=ocp.args.StandardRestore(jm.abstract(metas)))
+
+
+def train(data, steps, checkpoints):
     optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 6e-3, steps // 20, steps))
     init = functools.partial(init_state, optimizer)
     key = jax.random.key(0)
@@ -76,7 +87,14 @@ def train(data, steps):
     returned = jm.eval_meta(train_step, optimizer, metas, sum_metas, batch_metas)
     jm.check(metas, returned["0"], strict=True)
 
-    state = jax.jit(init, out_shardings=shardings(metas))(key)
+    if checkpoints.latest_step() is None:
+        state = jax.jit(init, out_shardings=shardings(metas))(key)
+    else:
+        state = resume(checkpoints, metas)
+    done = int(state["step"])
+    if done >= steps:
+        return state["params"]
+    print(f"training from step {done} to {steps}")
     sums = jm.zeros(sum_metas)
     traces = 0
 
@@ -89,16 +107,18 @@ def train(data, steps):
         return train_step(optimizer, *arguments)
 
     losses = []
-    loader = batches(data, size, seed=0)
+    loader = batches(data, size, seed=done)
     with Progress() as progress:
-        bar = progress.add_task("training", total=steps)
-        for _ in range(steps):
+        bar = progress.add_task("training", total=steps, completed=done)
+        for number in range(done + 1, steps + 1):
             batch = next(loader)
             jm.check(batch_metas, batch)
             state, sums, loss = step(state, sums, jm.from_data(batch_metas, batch))
             sums = jm.refill(sums, 0)  # the same memory again
             losses.append(float(loss))
             progress.update(bar, advance=1, description=f"loss {losses[-1]:.2f}")
+            if number % SAVE_EVERY == 0 or number == steps:
+                checkpoints.save(number, args=ocp.args.StandardSave(state))
     print(f"loss {losses[0]:.2f} -> {np.mean(losses[-10:]):.2f}; traces of the step: {traces}")
     return state["params"]
 
@@ -122,6 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a text file to learn from")
     parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--checkpoints", type=Path, help="a folder to save in, and to resume from")
     options = parser.parse_args()
     try:
         text = options.text.read_bytes() if options.text else "".join(topics.values()).encode()
@@ -131,7 +152,10 @@ def main():
         parser.error(f"it takes a step or more, and a text of over {CONFIG.context} bytes")
 
     data = np.frombuffer(text, np.uint8)
-    params = train(data, options.steps)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.checkpoints or Path(scratch)).resolve()
+        with ocp.CheckpointManager(folder) as checkpoints:
+            params = train(data, options.steps, checkpoints)
     prompt = data[:4].astype(np.int32)
     for tokens in sample(params, prompt, jax.random.key(1), count=4).tolist():
         print("sample:", repr(bytes([*prompt, *tokens]).decode(errors="replace")))

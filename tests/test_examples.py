@@ -8,23 +8,23 @@ from safetensors.numpy import save_file
 EXAMPLES = ROOT / "examples"
 
 
-@pytest.mark.parametrize("devices", [1, 4])
-def test_the_language_model_learns_with_one_trace(run_python, tmp_path, devices):
+def test_the_language_model_learns_with_one_trace_and_resumes_on_a_mesh(run_python, tmp_path):
     pytest.importorskip("optax")
+    pytest.importorskip("orbax.checkpoint")
     (tmp_path / "text.txt").write_text("the quick brown fox jumps. " * 100)
-    output = run_python(
-        EXAMPLES / "train_lm.py",
-        tmp_path / "text.txt",
-        "--steps",
-        40,
-        JAX_PLATFORMS="cpu",
-        JAX_NUM_CPU_DEVICES=str(devices),
-    )
-    assert f"mesh(data={devices})" in output
-    first, last = map(float, re.search(r"loss (\S+) -> (\S+);", output).groups())
-    assert last < first / 4
-    assert "traces of the step: 1\n" in output
-    assert "quick brown" in output
+
+    def train(steps, devices):
+        arguments = [tmp_path / "text.txt", "--steps", steps, "--checkpoints", tmp_path / "saved"]
+        settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+        output = run_python(EXAMPLES / "train_lm.py", *arguments, **settings)
+        assert f"mesh(data={devices})" in output
+        assert "traces of the step: 1\n" in output
+        assert "quick brown" in output
+        return map(float, re.search(r"loss (\S+) -> (\S+);", output).groups())
+
+    first, last = train(40, devices=1)
+    resumed, _ = train(45, devices=4)
+    assert max(last, resumed) < first / 4
 
 
 def test_a_70b_model_is_budgeted_without_allocating(run_python):

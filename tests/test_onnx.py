@@ -142,9 +142,8 @@ def test_every_truncation_and_wrong_file_is_a_read_error(tmp_path):
         path.write_bytes(content)
         with pytest.raises(jm.ReadError, match=r"broken.onnx: .*(empty|truncated)"):
             jm.read_graph(path)
-    for other, cause in [(tmp_path / "absent.onnx", "No such file"), (tmp_path, "saved_model.pb")]:
-        with pytest.raises(jm.ReadError, match=cause):
-            jm.read_graph(other)
+    with pytest.raises(jm.ReadError, match="absent.onnx: No such file"):
+        jm.read_graph(tmp_path / "absent.onnx")
 
 
 def assert_as_listed(tree, listed):

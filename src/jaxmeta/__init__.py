@@ -15,9 +15,11 @@ from ._meta.quant import QuantParams
 from ._meta.symbolic import abstract
 from ._meta.tensor import TensorMeta
 from ._meta.tree import TreeMeta, describe
+from ._read.formats import read, read_graph
 from ._read.functions import eval_meta
-from ._read.graphs import read_graph
 from ._read.jaxprs import trace
+from ._read.json_reader import from_json
+from ._show.json_writer import to_json
 from ._show.summary import summary
 
 __all__ = [
@@ -43,14 +45,17 @@ __all__ = [
     "eval_meta",
     "fake_quant",
     "from_data",
+    "from_json",
     "full",
     "ones",
     "quantize",
+    "read",
     "read_graph",
     "refill",
     "relayout",
     "summary",
     "to_bytes",
+    "to_json",
     "trace",
     "zeros",
 ]

@@ -148,6 +148,9 @@ class Comparison:
         expected, found = wanted.meta, offered.meta
         if expected.dtype is not found.dtype and not self.strict:
             expected, found = _as_stored(expected, offered), _as_stored(found, wanted)
+            if expected.weak_type and found.weak_type and expected.shape == ():
+                # A Python int's dtype follows its value, which a file's description lacks.
+                expected, found = expected.canonical(), found.canonical()
         if "shape" not in self.ignore:
             if isinstance(offered.value, jax.core.Tracer) and not found.is_static:
                 # JAX's own symbols, so that the caller can compute with the sizes returned.

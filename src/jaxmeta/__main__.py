@@ -1,0 +1,139 @@
+"""The command line: `jaxmeta show` and `jaxmeta diff`."""
+
+import argparse
+import io
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Sequence
+
+from jax.sharding import AbstractMesh
+
+from ._check.comparison import diff
+from ._check.report import FIELDS
+from ._meta.errors import MetaError, printable
+from ._meta.graph import GraphMeta
+from ._meta.tree import TreeMeta
+from ._read.formats import read_either, tensors_of
+from ._show.json_writer import to_json
+from ._show.summary import summary
+
+SAME, DIFFERENT, FAILED = 0, 1, 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        text, status = _show(options) if options.command == "show" else _diff(options)
+    except MetaError as error:
+        print(f"jaxmeta: {printable(str(error))}", file=sys.stderr)
+        return FAILED
+    except KeyboardInterrupt:
+        return 130
+    except Exception:
+        # Python's own status for a crash is 1, which a script would take for "different".
+        traceback.print_exc()
+        return FAILED
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # The reader has had enough, and Python would complain again as it flushed at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jaxmeta",
+        description="Looks into checkpoints and graphs without loading their weights.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    add = commands.add_parser("show", help="list a checkpoint's or a graph's tensors").add_argument
+    add("path", help="a file, a folder or hf://org/model")
+    add("--depth", type=int, metavar="N", help="fold what lies deeper than N keys")
+    add("--json", action="store_true", help="print jaxmeta's JSON")
+    add("--ops", action="store_true", help="list a graph's operations")
+    add("--fsdp", type=int, metavar="N", help="give the bytes per device over N devices")
+    add("--signature", metavar="NAME", help="the SavedModel signature to read")
+
+    purpose = "compare two checkpoints; the status is 0 if they agree, 1 if not, 2 on an error"
+    add = commands.add_parser("diff", help=purpose, description=purpose).add_argument
+    add("expected", metavar="A", help="the expected side")
+    add("found", metavar="B", help="the found side")
+    add("--strict", action="store_true", help="also compare weak types and containers")
+    add("--subset", action="store_true", help="allow extra tensors in B")
+    for flag, metavar, meaning in (
+        ("--ignore", "FIELD", f"leave out one of: {', '.join(FIELDS)}"),
+        ("--skip", "GLOB", "leave out the paths that match"),
+        ("--rename", "OLD=NEW", "change a path or a prefix in B, or with OLD= drop it"),
+    ):
+        add(flag, action="append", default=[], metavar=metavar, help=f"{meaning} (repeatable)")
+    return parser
+
+
+def _with_progress(shards: Sequence[str]) -> Iterable[str]:
+    from rich.console import Console
+    from rich.progress import track
+
+    if not sys.stderr.isatty():
+        return shards
+    return track(shards, "reading shards", console=Console(stderr=True), transient=True)
+
+
+def _show(options: argparse.Namespace) -> tuple[str, int]:
+    if options.ops and options.fsdp is not None:
+        raise MetaError("--fsdp splits tensors, so it does not go with --ops")
+    if options.json and options.depth is not None:
+        raise MetaError("--depth folds a table, so it does not go with --json")
+    found = read_either(options.path, signature=options.signature, progress=_with_progress)
+    if options.ops and not isinstance(found, GraphMeta):
+        raise MetaError(f"--ops needs a graph, and {options.path} holds only tensors")
+    shown = found if options.ops or options.json else tensors_of(found)
+    if options.fsdp is not None:
+        shown = _spread(tensors_of(found), options.fsdp)
+    if options.json:
+        return to_json(shown).rstrip(), SAME
+    lines = []
+    if isinstance(found, GraphMeta):
+        for label, tree in (("input", found.inputs), ("output", found.outputs)):
+            lines += [
+                f"{label} {meta.replace(name=path or meta.name)}" for path, meta in tree.items()
+            ]
+    return "\n".join([*lines, str(summary(shown, depth=options.depth))]), SAME
+
+
+def _spread(tree: TreeMeta, devices: int) -> TreeMeta:
+    """`tree` under FSDP alone. What cannot be split stays whole, and the summary calls it out."""
+    if devices < 1:
+        raise MetaError(f"--fsdp is a number of devices, found {devices}")
+    unplaced = tree.map(lambda meta: meta.replace(sharding=None))
+    return unplaced.shard(AbstractMesh((devices,), ("fsdp",)), fsdp="fsdp", max_replicated=2**256)
+
+
+def _diff(options: argparse.Namespace) -> tuple[str, int]:
+    rename = {}
+    for pair in options.rename:
+        old, equals, new = pair.partition("=")
+        if not equals:
+            raise MetaError(f"--rename takes OLD=NEW, found {pair!r}")
+        rename[old] = new or None
+    sides = (
+        read_either(path, progress=_with_progress) for path in (options.expected, options.found)
+    )
+    found = diff(
+        *map(tensors_of, sides),
+        strict=options.strict,
+        ignore=[field for fields in options.ignore for field in fields.split(",")],
+        skip=options.skip,
+        subset=options.subset,
+        rename=rename or None,
+    )
+    return found._format(None), DIFFERENT if found else SAME
+
+
+if __name__ == "__main__":
+    sys.exit(main())
