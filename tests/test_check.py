@@ -123,6 +123,13 @@ def test_given_dims_are_held_to_and_chain():
         jm.check(meta("n"), ints(1), dims={"n": None})
 
 
+def test_a_misspelt_name_in_dims_is_refused():
+    with pytest.raises(jm.MetaError, match="did you mean 'batch'"):
+        jm.check(meta("batch"), ints(3), dims={"bacth": 4})
+    with pytest.raises(jm.MetaError, match="no dim is named 'm'"):
+        jm.checked({"x": meta("n")}, dims={"m": 4})
+
+
 def test_checking_adds_nothing_to_a_program():
     def step(batch):
         jm.check(BATCH, batch)

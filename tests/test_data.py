@@ -1,3 +1,4 @@
+import array as stdlib_array
 import struct
 
 import jax
@@ -68,6 +69,9 @@ def test_flat_data_fills_row_major(shape, count, result, form):
         ((2, 3), bytes(23), "takes 24 bytes, found 23"),
         ((None,), bytes(7), "multiple of 4 bytes, found 7"),
         ((2,), memoryview(np.ones(2, np.float32)), "found float32"),
+        ((2, 1), [np.int32([1]), np.int64([2])], "found int64"),
+        ((1,), stdlib_array.array("q", [1]), "found int64"),
+        ((4,), memoryview(np.ones(4, np.int8)), "found int8"),
         ((2,), np.ma.array(np.int32([1, 2]), mask=[0, 1]), "masked"),
     ],
 )
@@ -242,3 +246,54 @@ def test_to_bytes_checks_first():
     with pytest.raises(jm.MetaError, match="tracer"):
         jax.jit(lambda x: jm.to_bytes(meta(), x))(1)
     assert jm.to_bytes(meta(), 258) == b"\x02\x01\0\0"
+
+
+def test_to_bytes_changes_no_value():
+    gap = np.array(["a", None], np.dtypes.StringDType(na_object=None))
+    for described, value, message in [
+        (TensorMeta((), "float32"), 1e300, "greatest value"),
+        (meta(2), np.ma.array(np.int32([1, 2]), mask=[0, 1]), "masked"),
+        (TensorMeta((2,), "string"), gap, "found None"),
+        (meta(2), [1, 2], "found a list"),
+    ]:
+        with pytest.raises(jm.MetaError, match=message):
+            jm.to_bytes(described, value)
+
+
+def test_no_data_is_dropped():
+    state = jm.describe({"w": np.int32([0]), "step": 0, "f": len}, scalars=False)
+    assert jm.from_data(state, {"w": [1], "step": 500, "f": len})["step"] == 500
+    for extra in (["x"], range(2), bytearray(1)):
+        with pytest.raises(jm.MismatchError, match="extra"):
+            jm.from_data(state, {"w": [1], "more": extra})
+
+
+def test_an_object_array_converts_like_a_list():
+    assert jm.from_data(TensorMeta((1,), "string"), np.array(["a"], object)).tolist() == ["a"]
+
+
+def test_jax_data_comes_from_any_place(mesh):
+    on_host = NamedSharding(mesh, P("data"), memory_kind="pinned_host")
+    values = np.arange(8, dtype=np.int32)
+    for sharding in (NamedSharding(mesh, P("data")), on_host):
+        made = jm.from_data(meta(8, sharding=sharding), jax.device_put(values, on_host))
+        assert made.sharding == sharding
+        assert jax.device_put(made, NamedSharding(mesh, P())).tolist() == list(range(8))
+    grid = meta(2, 4, sharding=NamedSharding(mesh, P("model")))
+    split = jax.device_put(values, NamedSharding(mesh, P("data")))
+    single = jax.device_put(values, jax.devices("cpu")[1])
+    with jax.set_mesh(mesh):
+        for made in (
+            jm.from_data(grid, split),
+            jax.jit(jm.from_data)(grid, split),
+            jm.from_data(grid, single),
+        ):
+            assert np.asarray(made).tolist() == values.reshape(2, 4).tolist()
+
+
+def test_a_device_or_numpy_overrides_a_split_that_would_not_fit(auto_mesh):
+    rows = meta(None, sharding=NamedSharding(auto_mesh, P("data")))
+    assert (
+        jm.from_data(rows, range(6), device="cpu").shape
+        == jm.from_data(rows, range(6), xp=np).shape
+    )

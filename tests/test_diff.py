@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import pickle
 
@@ -184,3 +185,37 @@ def test_control_characters_in_paths_stay_text():
     assert "\x1b" not in str(
         jm.diff({"\x1b[2J": meta("n"), "z": meta("n")}, {"\x1b[2J": np.ones(1), "z": meta(2)})
     )
+
+
+def test_tensors_in_what_is_no_pytree_are_never_passed_over():
+    plain = dataclasses.make_dataclass("Plain", ["w"])
+    for wrap, fix in [(plain, "register_dataclass"), (lambda x: collections.UserDict(w=x), "dict")]:
+        for call in (jm.zeros, jm.summary, lambda tree: jm.check(tree, tree)):
+            with pytest.raises(jm.MetaError, match=f"m: .* is no pytree; .*{fix}"):
+                call({"m": wrap(meta(2))})
+    assert jm.zeros({"config": plain(3)}) == {"config": plain(3)}
+    assert jm.eval_meta(lambda held: held.w, plain(jnp.ones(2))) == meta(2)
+
+
+def test_strict_reports_a_mesh_that_retraces(auto_mesh, explicit_mesh):
+    left, right = (jm.zeros(meta(8).shard(m, fsdp="data")) for m in (auto_mesh, explicit_mesh))
+    assert found(left, right) == []
+    difference = jm.diff(left, right, strict=True)
+    assert [mismatch.field for mismatch in difference] == ["sharding"]
+    assert str(pickle.loads(pickle.dumps(difference))) == str(difference)
+
+
+def test_an_extra_leaf_of_any_dtype_is_just_extra():
+    dated = {"x": meta(), "when": np.zeros(3, "M8[s]")}
+    assert found({"x": meta()}, dated) == [("when", "extra")]
+    assert found({"x": meta()}, dated, subset=True) == []
+
+
+def test_partial_sums_are_described_but_not_built(explicit_mesh):
+    partial = meta(8, sharding=NamedSharding(explicit_mesh, P("data", unreduced={"model"})))
+    whole = meta(8, sharding=NamedSharding(explicit_mesh, P("data")))
+    assert partial != whole
+    assert "unreduced" in str(jm.diff(partial.batched(2), whole.batched(2)))
+    for call in (jm.ones, jm.to_json, lambda x: x.shard(explicit_mesh)):
+        with pytest.raises(jm.MetaError, match="unreduced"):
+            call(partial)

@@ -111,3 +111,11 @@ def test_refill_works_under_each_transformation(auto_mesh):
     assert not jax.jit(mapped)(x).any()
     assert jax.jit(lambda: jm.refill(x, 3))().sum() == 24
     assert x.sum() == 8
+
+
+def test_an_offloaded_array_is_refilled_inside_jit(auto_mesh):
+    on_host = jax.NamedSharding(auto_mesh, jax.P("data"), memory_kind="pinned_host")
+    array = jax.device_put(np.zeros(8, np.float32), on_host)
+    refill = jax.jit(lambda x: jm.refill(x, 1))
+    assert refill.trace(array).jaxpr.out_avals[0].memory_space == jax.memory.Space.Host
+    assert np.asarray(refill(array)).tolist() == [1] * 8

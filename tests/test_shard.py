@@ -71,6 +71,7 @@ def test_fsdp_splits_the_largest_unsplit_dim_that_it_divides(shape, rule, fsdp, 
         (meta(..., "d"), {"axes": {"d": "model"}}, "a/w: .*after ..."),
         (meta("d", 8), {"fsdp": "data"}, "a/w: .*bind"),
         (meta(1025, 1025), {"fsdp": "data"}, "a/w: .*4.0 MiB exceed max_replicated"),
+        (meta("b", 2**22 + 1), {"axes": {"b": "model"}, "fsdp": "data"}, "max_replicated"),
         (meta(3), {"fsdp": "data", "max_replicated": 11}, "max_replicated"),
     ],
 )

@@ -18,12 +18,12 @@ from .._meta.paths import flatten_with_paths
 from .._meta.placement import find_device, is_offloaded
 from .._meta.shapes import as_shape, format_shape, static
 from .._meta.tensor import TensorMeta
-from .._meta.tree import TreeMeta, as_metas, is_value, unwrapped
+from .._meta.tree import TreeMeta, as_metas, from_parts, is_value, unwrapped
 from . import host, packing
 from .programs import move, own_settings
 from .sources import Source
 from .targets import Library, is_tracing, library_of, require_dtype, require_real, resolve
-from .values import to_numpy
+from .values import cast_checked, to_numpy
 
 
 def from_data(
@@ -52,7 +52,8 @@ def from_data(
     if local and library != "jax":
         raise MetaError(f"local=True makes a sharded JAX array, which {library} cannot hold")
     comparison = Comparison()
-    given = iter(_data_for(tree, data, comparison))
+    tree, found = _data_for(tree, data, comparison)
+    given = iter(found)
 
     def open_source(path: str, meta: TensorMeta) -> Source:
         require_dtype(meta.dtype, "data", library)
@@ -66,8 +67,11 @@ def from_data(
     sources = tree._each(open_source)
     _infer_flat_shapes(sources, comparison)
     remaining = iter(sources)
+    is_placed = device is None and library != "numpy"
     stored = tree._each(
-        lambda _, meta: meta.replace(shape=next(remaining).shape, layout=None, quant=None)
+        lambda _, meta: meta.replace(
+            shape=next(remaining).shape, sharding=meta.sharding if is_placed else None, layout=None, quant=None
+        )
     )
     arrays = []
     for source, spec in zip(sources, resolve(tree._with(stored), "data", library, device), strict=True):
@@ -85,28 +89,31 @@ def _with_shape(tree: TreeMeta, shape: Any) -> TreeMeta:
     dims.settle()
     if dims.faults:
         raise MetaError(f"shape={format_shape(sizes)} does not agree with {meta}")
-    return tree._with([meta.replace(shape=sizes, quant=None)])
+    return tree._with([meta._with(shape=sizes, quant=None)])
 
 
-def _data_for(tree: TreeMeta, data: Any, comparison: Comparison) -> list[Any]:
-    """Each tensor's data, in the tensors' order."""
+def _data_for(tree: TreeMeta, data: Any, comparison: Comparison) -> tuple[TreeMeta, list[Any]]:
+    """The tree, carrying the data's own scalars where it carried any, and each tensor's data."""
     if unwrapped(tree) is not tree:
-        return [data]
+        return tree, [data]
     paths, values, treedef = flatten_with_paths(data, is_value, whole=set(tree._paths))
-    offered = [Leaf(p, v, is_array(v) or isinstance(v, bytes | int | float)) for p, v in zip(paths, values, strict=True)]
-    found = []
-    for wanted, leaf in pairs(side_of(tree), Side(list(offered), treedef)):
-        if wanted and wanted.is_tensor and leaf:
+    offered = [None if callable(v) else Leaf(p, v, True) for p, v in zip(paths, values, strict=True)]
+    side = side_of(tree)
+    positions = {id(leaf): position for position, leaf in enumerate(side.leaves)}
+    found, leaves = [], list(tree._leaves)
+    for wanted, leaf in pairs(side, Side(offered, treedef)):
+        if wanted and leaf and wanted.is_tensor:
             found.append(leaf.value)
-        elif wanted and not leaf:
+        elif wanted and leaf:
+            leaves[positions[id(wanted)]] = leaf.value
+        elif wanted:
             comparison.record(Mismatch(wanted.path, "missing", wanted.meta, None))
-        elif leaf and not wanted:
-            described = TensorMeta(None, None) if isinstance(leaf.value, bytes) else leaf.meta
-            comparison.record(Mismatch(leaf.path, "extra", None, described))
+        elif leaf:
+            comparison.record(Mismatch(leaf.path, "extra", None, leaf.rough_meta))
     if comparison.found:
         comparison.total = len(found) + len(comparison.found)
         comparison.require()
-    return found
+    return from_parts(tree._treedef, leaves, tree._leaf_paths), found
 
 
 def _infer_flat_shapes(sources: list[Source], comparison: Comparison) -> None:
@@ -217,5 +224,5 @@ def to_bytes(meta: TensorMeta, array: Any) -> bytes:
         raise TypeError(f"expected an array, found the description {array}")
     check(meta, array)
     dtype = Leaf("", array, True).meta.dtype
-    values = _on_host(array if is_array(array) else np.asarray(array, dtype))
+    values = _on_host(array if is_array(array) else cast_checked(array, dtype))
     return packing.pack(values, as_dtype(np.uint32) if traits(dtype).kind == "key" else dtype)

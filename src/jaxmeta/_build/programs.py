@@ -108,6 +108,10 @@ def move(array: Any, sharding: Any, weak_type: bool, *, copy: bool = False) -> A
     if is_tracing():
         return _constrain(with_weak_type(array, weak_type), sharding)
     with own_settings():
+        if is_offloaded(array.sharding) and (copy or getattr(array, "weak_type", False) != weak_type):
+            # Nothing can be computed in host memory, not even a copy.
+            sharding = sharding or array.sharding
+            array = jax.device_put(array, array.sharding.with_memory_kind("device"))
         array = with_weak_type(array, weak_type)
         if copy:
             # `device_put` may alias shards that are in place already, whatever it is asked.

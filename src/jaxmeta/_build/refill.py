@@ -151,6 +151,9 @@ def _overwrite_traced(array: Any, spec: ArraySpec, seed: Any) -> Any:
     kind = traits(spec.dtype).kind
     if kind == "float0":
         return array
+    if jax.typeof(array).memory_space == jax.memory.Space.Host:
+        filled = _overwrite_traced(jax.device_put(array, jax.memory.Space.Device), spec, seed)
+        return jax.device_put(filled, jax.memory.Space.Host)
     seed = jnp.zeros((), spec.dtype) if kind == "key" else seed
     if seed.ndim:
         seed = jnp.broadcast_to(seed, array.shape)

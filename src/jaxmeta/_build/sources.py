@@ -1,5 +1,7 @@
 """What `from_data` is given, and the shape that it comes to."""
 
+import array
+import contextlib
 import math
 import mmap
 from typing import Any
@@ -13,14 +15,16 @@ from .._check.dims import Dims, solve
 from .._check.fields import differences
 from .._check.report import Mismatch
 from .._meta.arrays import is_array
-from .._meta.dtypes import STRING, dtype_name, packed_bytes, traits
+from .._meta.dtypes import STRING, as_dtype, dtype_name, packed_bytes, traits
 from .._meta.errors import MetaError
 from .._meta.expressions import Polynomial
 from .._meta.placement import splits_of
 from .._meta.shapes import format_shape
 from .._meta.tensor import TensorMeta, meta_of
 from . import packing
-from .values import cast_checked
+from .programs import own_settings
+from .targets import is_tracing
+from .values import cast_checked, to_numpy
 
 _ASK = "give shape=, or bind the meta's dims"
 
@@ -32,10 +36,11 @@ class Source:
         self.path, self.meta, self.original = path, meta, data
         self.shape: Any = None
         self.share = () if local_to is None else _share_of_process(local_to)
-        if isinstance(data, memoryview) and data.format not in ("B", "b", "c"):
+        is_typed_view = isinstance(data, memoryview) and (data.format not in "Bc" or data.ndim != 1)
+        if is_typed_view or isinstance(data, array.array):
             data = self.original = np.asarray(data)
         self.is_raw = isinstance(data, bytes | bytearray | memoryview | mmap.mmap)
-        self.is_typed = is_array(data)
+        self.typed = _typed_arrays(data)
         if self.is_raw:
             is_whole = memoryview(data).c_contiguous
             data = np.frombuffer(data if is_whole else bytes(data), np.uint8)
@@ -44,13 +49,11 @@ class Source:
                 data, self.is_raw = packing.unpack_strings(data), False
         elif isinstance(data, jax.ShapeDtypeStruct | TensorMeta):
             raise TypeError(f"expected data, found the description {data}")
-        elif isinstance(data, np.ma.MaskedArray) and np.ma.getmaskarray(data).any():
-            raise MetaError("the array has masked values; say what they are with .filled(value)")
-        elif not self.is_typed:
+        elif not is_array(data) or not self.typed:
             if traits(meta.dtype).kind == "key":
                 raise MetaError("PRNG keys come from keys or their bytes, and not from numbers")
             data = cast_checked(data, meta.dtype)
-        self.data = data
+        self.data = to_numpy(data) if isinstance(data, np.ndarray) else data
 
     @property
     def is_flat(self) -> bool:
@@ -60,9 +63,9 @@ class Source:
     def compare(self, comparison: Comparison) -> None:
         """Records what disagrees with the meta, and takes the shape of data that has one."""
         comparison.total += 1
-        if self.is_typed:
-            wanted, found = TensorMeta((), self.meta.dtype), meta_of(self.data)
-            for field, left, right, note in differences(wanted, found, (None, self.data), strict=False):
+        for typed in {as_dtype(x): x for x in self.typed}.values():
+            wanted, found = TensorMeta((), self.meta.dtype), meta_of(typed)
+            for field, left, right, note in differences(wanted, found, (None, typed), strict=False):
                 comparison.record(Mismatch(self.path, field, left, right), note)
         if not self.is_flat:
             shape = tuple(self.data.shape)
@@ -95,7 +98,7 @@ class Source:
             shape[axis] = shape[axis] * held // ways
         dtype = self.meta.dtype
         if not self.is_raw:
-            return self.data if tuple(self.data.shape) == tuple(shape) else self.data.reshape(shape)
+            return self.data if tuple(self.data.shape) == tuple(shape) else _reshape(self.data, shape)
         if traits(dtype).kind == "key":
             return self.data.view(np.uint32).reshape(*shape, dtype.itemsize // 4)
         return packing.unpack(self.data, dtype, math.prod(shape)).reshape(shape)
@@ -137,6 +140,28 @@ class Source:
         if sum(not isinstance(size, int) for size in sizes) > 1:
             return f"no sizes of {subject} come to {self._amount()}"
         return f"{subject} takes a multiple of {needed}, found {self._amount()}"
+
+
+def _typed_arrays(data: Any) -> list[Any]:
+    """The arrays that `data` is, or has as rows. They keep their dtype, where numbers convert."""
+    if is_array(data):
+        return [] if data.dtype == object else [data]
+    first = data
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    return [x for x in jax.tree.leaves(data) if is_array(x)] if is_array(first) and first.ndim else []
+
+
+def _reshape(data: Any, shape: list[int]) -> Any:
+    if not isinstance(data, jax.Array):
+        return data.reshape(shape)
+    with contextlib.nullcontext() if is_tracing() else own_settings():
+        sharding: Any = jax.typeof(data).sharding
+        if sharding.mesh.explicit_axes:
+            # JAX will not say how an Explicit split of flat data falls on the new dims.
+            sharding = sharding if is_tracing() else data.sharding
+            data = jax.device_put(data, NamedSharding(sharding.mesh, jax.P()))
+        return data.reshape(shape)
 
 
 def _shapes_of(sizes: list[Any], count: int) -> list[tuple[int, ...] | None]:

@@ -94,6 +94,7 @@ def resolve(
             sharding = None
         if sharding is not None and library == "jax":
             placement.shard_shape(sharding, meta.storage_shape)
+            placement.require_whole_values(sharding)
             sharding = _within_trace(sharding, meta) if is_traced else require_real(sharding)
         return ArraySpec(shape, meta.dtype, sharding, meta.weak_type)
 

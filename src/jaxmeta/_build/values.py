@@ -22,6 +22,10 @@ _WIDEST = {"bool": np.int64, "int": np.int64, "float": np.float64, "complex": np
 
 def to_numpy(array: Any) -> HostArray:
     """`array` on the host, sharing its memory where it is there already."""
+    if isinstance(array, np.ma.MaskedArray) and np.ma.getmaskarray(array).any():
+        raise MetaError("the array has masked values; say what they are with .filled(value)")
+    if hasattr(getattr(array, "dtype", None), "na_object"):
+        return _as_strings(array)
     if not is_torch(array):
         return np.asarray(array)
     import torch

@@ -2,11 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, TypeVar, cast
 
 from .._meta.errors import MetaError, suggestions
-from .._meta.shapes import as_dim
+from .._meta.shapes import as_dim, require_name
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, as_metas
 from .comparison import Comparison, Pattern
@@ -36,9 +36,22 @@ def check(
     comparison = Comparison(dims and _given_sizes(dims), strict)
     comparison.add(metas, value)
     comparison.require()
+    if dims:
+        _refuse_typos(dims.keys(), as_metas(metas)._derived(names_in))
     if passed is not None and comparison.is_repeatable and comparison.total < MAX_LEAVES:
         passed.remember(signature(value), dict(comparison.dims.sizes))
     return comparison.dims.sizes
+
+
+def names_in(metas: TensorMeta | TreeMeta) -> set[str]:
+    return metas._dim_names()
+
+
+def _refuse_typos(given: Set[str], known: set[str]) -> None:
+    """One check's sizes may be given to the next, so a name that is not needed is no error."""
+    for name in given - known if known - given else ():
+        if hint := suggestions(name, known - given):
+            raise MetaError(f"dims gives {name!r}, which no dim is named{hint}")
 
 
 def _given_sizes(dims: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,6 +90,8 @@ def checked(
     wanted = {name: _frozen(metas) for name, metas in parameters.items()}
     result_metas = None if returns is None else _frozen(returns)
     given = dims and _given_sizes(dims)
+    for name in given or ():
+        require_name(name, as_metas([*wanted.values(), result_metas])._dim_names())
 
     def decorate(fn: F) -> F:
         if isinstance(fn, staticmethod | classmethod):

@@ -101,7 +101,9 @@ class Comparison:
 
     def add_sides(self, expected: Side, found: Side, prefix: str = "") -> None:
         unpaired = []
-        for wanted, offered in pairs(expected, found):
+        paired = pairs(expected, found)
+        left_over = {offered.path for wanted, offered in paired if offered and not wanted}
+        for wanted, offered in paired:
             leaf: Any = wanted or offered
             if not wanted or not offered:
                 unpaired.append(leaf.path)
@@ -112,9 +114,11 @@ class Comparison:
             if wanted and offered:
                 self._add_leaves(path, wanted, offered)
             elif wanted:
-                self.record(Mismatch(path, "missing", wanted.meta, None))
+                is_list = join(leaf.path, "0") in left_over
+                note = "found a list, which from_data would make an array" if is_list else ""
+                self.record(Mismatch(path, "missing", wanted.meta, None), note)
             else:
-                self.record(Mismatch(path, "extra", None, leaf.meta))
+                self.record(Mismatch(path, "extra", None, leaf.rough_meta))
         if self.strict and found.treedef is not None and expected.treedef != found.treedef:
             for path, left, right in container_differences(
                 expected.treedef, found.treedef, unpaired

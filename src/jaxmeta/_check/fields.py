@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from .._meta.arrays import is_concrete, is_torch
 from .._meta.dtypes import dtype_name, traits
-from .._meta.placement import format_sharding, is_abstract, splits_of
+from .._meta.placement import format_sharding, is_abstract, pending_sums, splits_of
 from .._meta.quant import blocks_by_axis, same_values, stored_range
 from .._meta.tensor import TensorMeta
 
@@ -28,6 +28,18 @@ def differences(
     sharding = values[1].sharding if is_held else found.sharding
     if strict and is_held and is_concrete(values[0]) and values[0].committed != values[1].committed:
         yield "sharding", expected.sharding, found.sharding, "jax.device_put places an array"
+    elif (
+        strict
+        and is_held
+        and is_concrete(values[0])
+        and _mesh_type(values[0]) != _mesh_type(values[1])
+    ):
+        yield (
+            "sharding",
+            expected.sharding,
+            found.sharding,
+            "the meshes' axes or their types differ",
+        )
     elif expected.sharding is not None and sharding is not None:
         is_traced = any(isinstance(value, jax.core.Tracer) for value in values)
         if not same_placement(expected.sharding, sharding, is_traced):
@@ -39,6 +51,10 @@ def differences(
     if expected.quant and found.quant and not _same_quantization(expected, found):
         reads_alike = repr(expected.quant) == repr(found.quant)
         yield "quant", expected.quant, found.quant, "the values differ" if reads_alike else ""
+
+
+def _mesh_type(array: Any) -> Any:
+    return jax.typeof(array).sharding.mesh
 
 
 def _cast_advice(expected: TensorMeta, value: Any) -> str:
@@ -54,6 +70,8 @@ def _cast_advice(expected: TensorMeta, value: Any) -> str:
 @functools.lru_cache(maxsize=1024)
 def same_placement(left: Sharding, right: Sharding, is_traced: bool = False) -> bool:
     if (left.memory_kind or "device") != (right.memory_kind or "device"):
+        return False
+    if pending_sums(left) != pending_sums(right):
         return False
     named = [side for side in (left, right) if isinstance(side, NamedSharding)]
     if not is_abstract(left) and not is_abstract(right):

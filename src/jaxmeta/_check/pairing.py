@@ -10,7 +10,7 @@ from .._meta.arrays import is_array, is_number
 from .._meta.errors import MetaError, located
 from .._meta.paths import flatten_with_paths, join, path_text
 from .._meta.tensor import TensorMeta, meta_of
-from .._meta.tree import TreeMeta, collision, is_value
+from .._meta.tree import TreeMeta, collision, is_value, require_no_hidden_tensors
 
 
 class Leaf(NamedTuple):
@@ -26,6 +26,14 @@ class Leaf(NamedTuple):
         except MetaError as error:
             raise located(self.path, error) from None
 
+    @property
+    def rough_meta(self) -> TensorMeta:
+        """What can be said of a leaf that has no counterpart, whatever it is."""
+        try:
+            return self.meta
+        except (AttributeError, MetaError):
+            return TensorMeta(getattr(self.value, "shape", None), None)
+
 
 class Side(NamedTuple):
     """A tree's tensors and scalars, with `None` for any other leaf."""
@@ -39,6 +47,7 @@ def side_of(tree: Any) -> Side:
         leaves = map(_leaf, tree._leaf_paths, tree._leaves, itertools.repeat(False))
         return Side(list(leaves), tree._treedef)
     paths, values, treedef = flatten_with_paths(tree, is_value)
+    require_no_hidden_tensors(paths, values)
     if not any(isinstance(value, TreeMeta) for value in values):
         return Side(list(map(_leaf, paths, values, itertools.repeat(True))), treedef)
     sides = [side_of(value) for value in values]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from .._meta.dtypes import dtype_name
 from .._meta.errors import printable
-from .._meta.placement import format_sharding
+from .._meta.placement import format_sharding, portable
 from .._meta.shapes import format_shape
 
 FIELDS = (
@@ -71,6 +71,17 @@ class Diff(tuple[Mismatch, ...]):
         self = super().__new__(cls, mismatches)
         self._total, self._wordings = _total, _wordings or {}
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Devices cannot be pickled, and an error must be able to leave a worker process.
+        wordings = {i: self._wordings.get(i) or contrast(m) for i, m in enumerate(self)}
+        mismatches = [
+            m._replace(expected=portable(m.expected), found=portable(m.found))
+            if m.field == "sharding"
+            else m
+            for m in self
+        ]
+        return Diff, (mismatches,), {"_total": self._total, "_wordings": wordings}
 
     def __repr__(self) -> str:
         return self._format(_LINES_SHOWN)

@@ -236,7 +236,9 @@ def _from_numpy(dtype: np.dtype[Any]) -> DType:
         return STRING
     native = dtype.newbyteorder("=")
     if native not in _INTERNED:
-        raise MetaError(f"JAX has no dtype like NumPy's {dtype}; convert it to numbers or to str")
+        raise MetaError(
+            f"JAX has no dtype like NumPy's {dtype}; use numbers, or .astype('T') for text"
+        )
     return _INTERNED[native]
 
 

@@ -66,10 +66,24 @@ def is_offloaded(sharding: Sharding | None) -> bool:
     return sharding is not None and sharding.memory_kind not in (None, "device")
 
 
+def pending_sums(placed: Any) -> tuple[frozenset[str], ...]:
+    """The unreduced and the reduced mesh axes of a sharding or a spec."""
+    spec = getattr(placed, "spec", placed)
+    return tuple(frozenset(getattr(spec, kind, ())) for kind in ("unreduced", "reduced"))
+
+
+def require_whole_values(placed: Any) -> None:
+    if any(pending_sums(placed)):
+        raise MetaError(
+            "a spec with unreduced or reduced axes can be described and checked, but not built, "
+            "planned or stored; give the meta a plain spec"
+        )
+
+
 def splits_of(spec: Iterable[Any], rank: int = 0) -> Splits:
     """`spec` in one spelling, with no more trailing unsplit dims than `rank` calls for."""
     splits = []
-    for entry in spec:
+    for entry in getattr(spec, "partitions", spec):
         if entry is PartitionSpec.UNCONSTRAINED:
             raise MetaError(f"{spec} leaves a dim unconstrained, so it describes no array")
         splits.append(() if entry is None else entry if isinstance(entry, tuple) else (entry,))
@@ -85,7 +99,8 @@ def spec_of(splits: Iterable[tuple[str, ...]]) -> PartitionSpec:
 
 
 def respec(sharding: NamedSharding, splits: Iterable[tuple[str, ...]]) -> NamedSharding:
-    return NamedSharding(sharding.mesh, spec_of(splits), memory_kind=sharding.memory_kind)
+    spec = sharding.spec.update(partitions=tuple(spec_of(splits)))
+    return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
 
 
 def remesh(sharding: NamedSharding, mesh: Any) -> NamedSharding:
@@ -106,7 +121,12 @@ def identity_of(sharding: Sharding) -> Hashable:
     """A key on which `P("d")` and `P("d", None)` agree."""
     if not isinstance(sharding, NamedSharding):
         return sharding
-    return sharding.mesh, splits_of(sharding.spec), sharding.memory_kind or "device"
+    return (
+        sharding.mesh,
+        splits_of(sharding.spec),
+        pending_sums(sharding),
+        sharding.memory_kind or "device",
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -143,7 +163,7 @@ def shard_shape(sharding: Sharding, shape: Shape | None) -> Shape | None:
 
 
 def format_spec(spec: PartitionSpec) -> str:
-    return f"P({', '.join(map(repr, spec))})"
+    return f"P({', '.join(map(repr, getattr(spec, 'partitions', spec)))})"
 
 
 def format_sharding(sharding: Sharding | None, *, with_mesh: bool = True) -> str:
@@ -151,6 +171,8 @@ def format_sharding(sharding: Sharding | None, *, with_mesh: bool = True) -> str
         return "unplaced"
     if isinstance(sharding, NamedSharding):
         text = format_spec(spec_of(splits_of(sharding.spec)))
+        if any(pending_sums(sharding)):
+            text = str(sharding.spec)
         if with_mesh:
             text += f" on {format_mesh(sharding.mesh)}"
     else:

@@ -8,10 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from .dtypes import STRING
+from .dtypes import STRING, packed_bytes
 from .errors import MetaError, format_bytes, suggestions
 from .paths import as_strings, matches
-from .placement import Splits, format_mesh, format_spec, is_offloaded, spec_of, splits_of
+from .placement import (
+    Splits,
+    format_mesh,
+    format_spec,
+    is_offloaded,
+    require_whole_values,
+    spec_of,
+    splits_of,
+)
 from .quant import blocks_by_axis, map_values
 from .shapes import as_dim, as_int, format_shape, ranked
 from .value import Described
@@ -48,6 +56,8 @@ class Sharder:
                 raise TypeError(
                     f'a rule is a pair such as ("*/kernel", P("model")), found {rule!r}'
                 )
+        if not isinstance(axes, Mapping | None):
+            raise TypeError(f'axes is a dict such as {{"batch": "data"}}, found {axes!r}')
         self.axes = {as_dim(dim): self._mesh_axes(to or ()) for dim, to in (axes or {}).items()}
         self.fsdp = self._mesh_axes(fsdp or ())
         self.max_replicated = as_int(max_replicated, "max_replicated is a number of bytes")
@@ -83,6 +93,7 @@ class Sharder:
     def _shard(self, meta: TensorMeta, rule: PartitionSpec | None) -> TensorMeta:
         if meta.dtype is STRING:
             return meta
+        require_whole_values(meta.sharding if rule is None else rule)
         splits = splits_of(rule) if rule is not None else self._base(meta)
         self._mesh_axes([axis for axes in splits for axis in axes])
         if (
@@ -123,10 +134,10 @@ class Sharder:
         fitting = [axis for axis in unsplit if shape[axis] and shape[axis] % ways == 0]
         if fitting:
             padded[max(fitting, key=shape.__getitem__)] = free
-        elif meta.is_static and meta.dtype is not None and meta.nbytes > self.max_replicated:
+        elif (nbytes := _least_bytes(meta)) > self.max_replicated:
             raise MetaError(
                 f"fsdp cannot split {meta._with(name=None)} {ways} ways, and its "
-                f"{format_bytes(meta.nbytes)} exceed max_replicated; pad a dim, "
+                f"{format_bytes(nbytes)} exceed max_replicated; pad a dim, "
                 "give it the rule P(), or raise max_replicated"
             )
         return tuple(padded)
@@ -163,3 +174,11 @@ class Sharder:
                     f"mesh axis {axis!r} cannot split a tensor twice; choose with a rule"
                 )
         return axes
+
+
+def _least_bytes(meta: TensorMeta) -> int:
+    """The tensor's bytes, with each unbound dim as 1."""
+    if meta.dtype is None:
+        return 0
+    sizes = (dim for dim in meta.storage_shape or () if isinstance(dim, int))
+    return meta.nbytes if meta.is_static else packed_bytes(math.prod(sizes), meta.dtype)

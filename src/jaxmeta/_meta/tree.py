@@ -13,8 +13,8 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from . import placement
-from .arrays import is_array, is_number
-from .errors import MetaError, UnknownNameError, located, printable, suggestions
+from .arrays import is_array, is_number, refuse_hidden_tensors
+from .errors import MetaError, UnknownNameError, located, locating, printable, suggestions
 from .paths import flatten_with_paths, join, matches
 from .shapes import as_bindings
 from .sharder import MAX_REPLICATED, Axes, Rules, Sharder
@@ -190,7 +190,7 @@ class TreeMeta(Value):
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_parts, (self._treedef, self._leaves, self._leaf_paths)
+        return from_parts, (self._treedef, self._leaves, self._leaf_paths)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         if not self._quantized:
@@ -311,10 +311,10 @@ class TreeMeta(Value):
         return self._treedef.unflatten(self._merge(values))
 
     def _with(self, metas: Sequence[TensorMeta]) -> TreeMeta:
-        return _from_parts(self._treedef, self._merge(metas), self._leaf_paths)
+        return from_parts(self._treedef, self._merge(metas), self._leaf_paths)
 
 
-def _from_parts(treedef: Any, leaves: Iterable[Any], paths: Iterable[str]) -> TreeMeta:
+def from_parts(treedef: Any, leaves: Iterable[Any], paths: Iterable[str]) -> TreeMeta:
     return assemble(TreeMeta, _treedef=treedef, _leaves=tuple(leaves), _leaf_paths=tuple(paths))
 
 
@@ -331,8 +331,18 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_value)
 
 
-def as_tree(tree: Any, *, scalars: bool = True) -> TreeMeta:
-    """The `TreeMeta` of anything. A lone tensor is a tree of one leaf, with an empty path."""
+def require_no_hidden_tensors(paths: Iterable[str], leaves: Iterable[Any]) -> None:
+    for path, leaf in zip(paths, leaves, strict=True):
+        if type(leaf) is not TensorMeta and not is_value(leaf) and not is_array(leaf):
+            with locating(path):
+                refuse_hidden_tensors(leaf, lambda part: is_value(part) or is_array(part))
+
+
+def as_tree(tree: Any, *, scalars: bool = True, opaque: bool = False) -> TreeMeta:
+    """The `TreeMeta` of anything. A lone tensor is a tree of one leaf, with an empty path.
+
+    With `opaque`, objects that are no pytrees are carried along even if they hold arrays.
+    """
     if isinstance(tree, TreeMeta):
         return tree
     paths, leaves, treedef = flatten_with_paths(tree, is_value)
@@ -342,16 +352,18 @@ def as_tree(tree: Any, *, scalars: bool = True) -> TreeMeta:
                 leaves[index] = meta_of(leaf)
             except MetaError as error:
                 raise located(paths[index], error) from None
+    if not opaque:
+        require_no_hidden_tensors(paths, leaves)
     if any(isinstance(leaf, TreeMeta) for leaf in leaves):
         opened = [leaf.tree if isinstance(leaf, TreeMeta) else leaf for leaf in leaves]
-        return as_tree(treedef.unflatten(opened), scalars=False)
-    return _from_parts(treedef, leaves, paths)
+        return as_tree(treedef.unflatten(opened), scalars=False, opaque=True)
+    return from_parts(treedef, leaves, paths)
 
 
 def as_metas(metas: Any) -> TreeMeta:
     """A `metas` argument as a tree, with its paths set for messages."""
     if isinstance(metas, TensorMeta):
-        return _from_parts(_LEAF, [metas], [metas.name or ""])
+        return from_parts(_LEAF, [metas], [metas.name or ""])
     tree = as_tree(metas)
     if tree._treedef == _LEAF and not tree:
         raise TypeError(f"expected a meta, an array or a tree of them, found {metas!r}")

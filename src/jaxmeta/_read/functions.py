@@ -27,7 +27,7 @@ class Arguments:
             {"args": args, "kwargs": kwargs},
             is_leaf=is_value,
         )
-        self.tree = as_tree(described, scalars=False)
+        self.tree = as_tree(described, scalars=False, opaque=True)
         self.structs = self.tree._each(lambda _, meta: _traceable(meta))
         shardings = {meta.sharding for meta in self.tree._metas}
         self.meshes = {

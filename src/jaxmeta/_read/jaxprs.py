@@ -74,7 +74,7 @@ def _by_parameter(fn: Any, given: dict[str, Any]) -> TreeMeta:
         items.append((rest, others))
     unique = Namer()
     named = ((unique(name), value) for name, value in [*items, *sorted(given["kwargs"].items())])
-    return as_tree(collections.OrderedDict(named), scalars=False)
+    return as_tree(collections.OrderedDict(named), scalars=False, opaque=True)
 
 
 class _Builder:

@@ -15,7 +15,7 @@ from .._meta.errors import MetaError, format_bytes
 from .._meta.graph import GraphMeta, OperationMeta
 from .._meta.json_format import FORMAT, MAX_LENGTH, MAX_NESTING, VERSION
 from .._meta.paths import path_text
-from .._meta.placement import is_offloaded, spec_of, splits_of
+from .._meta.placement import is_offloaded, require_whole_values, spec_of, splits_of
 from .._meta.quant import QuantParams, is_plain_zero
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, as_metas, collision, is_value
@@ -115,6 +115,7 @@ def _tensor(meta: TensorMeta) -> dict[str, Any]:
 
 
 def _sharding(sharding: NamedSharding) -> dict[str, Any]:
+    require_whole_values(sharding)
     mesh = sharding.mesh
     if not all(isinstance(name, str) for name in mesh.axis_names):
         raise MetaError(f"JSON holds mesh axes that are named by a str, found {mesh.axis_names}")

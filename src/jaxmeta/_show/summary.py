@@ -57,7 +57,7 @@ def _rows(tree: TreeMeta, depth: int | None) -> list[Row]:
                 (path, tally.common(_dtype), _count(tally), tally.common(_sharding), *_sizes(tally))
             )
         else:
-            rows.append((path, *group[0]._derived(summary_cells)))
+            rows.append((path or "(root)", *group[0]._derived(summary_cells)))
     return list(rows)
 
 
