@@ -12,15 +12,26 @@ import jaxmeta as jm
 SHAPE = (4096, 4096)
 
 
-@jax.jit
-def quantize_by_hand(x, scale):
-    ratio = x / jax.lax.optimization_barrier(jnp.broadcast_to(scale[:, None], x.shape))
-    return jnp.clip(jnp.rint(ratio), -128, 127).astype(jnp.int8)
+def by_hand(divisor):
+    """jaxmeta's formula, with one of two ways to keep XLA from multiplying by a reciprocal."""
+
+    @jax.jit
+    def quantize(x, scale, zero_point):
+        steps = jnp.rint(x / divisor(x, scale[:, None]))
+        return jnp.clip(jnp.where(jnp.isnan(steps), 0, steps) + zero_point, -128, 127).astype(
+            "int8"
+        )
+
+    return quantize
+
+
+with_select = by_hand(lambda x, s: jnp.where(x > jax.lax.optimization_barrier(jnp.inf), x, s))
+with_barrier = by_hand(lambda x, s: jax.lax.optimization_barrier(jnp.broadcast_to(s, x.shape)))
 
 
 @jax.jit
-def dequantize_by_hand(q, scale):
-    return q.astype(jnp.float32) * scale[:, None]
+def dequantize_by_hand(q, scale, zero_point):
+    return (q.astype(jnp.float32) - zero_point) * scale[:, None]
 
 
 def with_onnxruntime(operator, x, scale, result):
@@ -63,17 +74,19 @@ if __name__ == "__main__":
     x = jax.random.normal(jax.random.key(0), SHAPE)
     meta = jm.calibrate(x, "int8", axis=0)
     scale, q = meta.quant.scale, jm.quantize(meta, x)
-    assert (q == quantize_by_hand(x, scale)).all()
+    zero = jnp.float32(0)
+    assert (q == with_select(x, scale, zero)).all()
     qwix_in, qwix_out = with_qwix(x, scale, q)
     ways = {
         "jaxmeta": lambda: jm.quantize(meta, x).block_until_ready(),
-        "jit": lambda: quantize_by_hand(x, scale).block_until_ready(),
+        "jit": lambda: with_select(x, scale, zero).block_until_ready(),
+        "jit, divisor behind a barrier": lambda: with_barrier(x, scale, zero).block_until_ready(),
         "ONNX Runtime": with_onnxruntime("QuantizeLinear", x, scale, q),
     }
     report("quantize float32[4096,4096]", race(ways | qwix_in, rounds=21), {"jit": 1 / 1.1})
     ways = {
         "jaxmeta": lambda: jm.dequantize(meta, q).block_until_ready(),
-        "jit": lambda: dequantize_by_hand(q, scale).block_until_ready(),
+        "jit": lambda: dequantize_by_hand(q, scale, zero).block_until_ready(),
         "ONNX Runtime": with_onnxruntime("DequantizeLinear", q, scale, x),
     }
     report("dequantize int8[4096,4096]", race(ways | qwix_out, rounds=21), {"jit": 1 / 1.1})

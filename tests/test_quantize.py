@@ -70,6 +70,8 @@ def test_near_ties_agree_with_numpy(scale, axis):
     closed_over = jax.jit(lambda x: jm.quantize(meta, x))
     for found in (jm.quantize(meta, x), jax.jit(jm.quantize)(meta, x), closed_over(x)):
         np.testing.assert_array_equal(found, np.rint(x / scale))
+    uniform = jax.jit(lambda value: jm.quantize(meta, jnp.full(x.shape, value))[0, 0])
+    assert [uniform(tie) for tie in ties] == np.rint(ties / scale).tolist()
 
 
 def parameters_at(meta, index):

@@ -90,8 +90,10 @@ def encode(xp: Any, meta: Any, x: Any, scale: Any, zero_point: Any) -> tuple[Any
 def _divide(xp: Any, x: Any, scale: Any) -> Any:
     if xp is np:
         return x / scale
-    # XLA would multiply by the reciprocal of a broadcast divisor, which moves near-ties.
-    return x / jax.lax.optimization_barrier(jnp.where(True, scale, x))
+    # XLA would multiply by the reciprocal of a broadcast divisor, which moves near-ties. It cannot
+    # see that this one never takes `x`, and a barrier round the whole divisor would store it.
+    never = x > jax.lax.optimization_barrier(jnp.asarray(np.inf, x.dtype))
+    return x / jnp.where(never, x, scale)
 
 
 def decode(stored: Any, scale: Any, zero_point: Any, dtype: DType) -> Any:

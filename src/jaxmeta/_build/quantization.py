@@ -31,7 +31,7 @@ def quantize(meta: TensorMeta, x: Any) -> Any:
     """
     x = _checked_reals(meta, x)
     with locating(meta.name):
-        return deliver(_quantize(_portable(meta), x), meta)
+        return deliver(_quantize(meta._derived(portable), x), meta)
 
 
 def dequantize(meta: TensorMeta, q: Any, dtype: Any = jnp.float32) -> Any:
@@ -41,14 +41,14 @@ def dequantize(meta: TensorMeta, q: Any, dtype: Any = jnp.float32) -> Any:
     dtype = as_float_dtype(dtype)
     require_dtype(dtype, "data", "jax")
     with locating(meta.name):
-        return _dequantize(_portable(meta), to_numpy(q) if is_torch(q) else q, dtype)
+        return _dequantize(meta._derived(portable), to_numpy(q) if is_torch(q) else q, dtype)
 
 
 def fake_quant(meta: TensorMeta, x: Any) -> Any:
     """`x` quantized and dequantized. Its gradient passes inside the range, and stops outside."""
     x = _checked_reals(meta, x)
     with locating(meta.name):
-        return _fake_quant(_portable(meta), x)
+        return _fake_quant(meta._derived(portable), x)
 
 
 def _require_quantized(meta: TensorMeta) -> None:
@@ -57,19 +57,16 @@ def _require_quantized(meta: TensorMeta) -> None:
         raise MetaError(f"{meta} is not quantized; use calibrate, or .replace(quant=...)")
 
 
-def _portable(meta: TensorMeta) -> TensorMeta:
+def portable(meta: TensorMeta) -> TensorMeta:
     """`meta` without the fields that would compile the same program again."""
     return meta._with(name=None, sharding=None, const=False)
-
-
-def real_pattern(meta: TensorMeta) -> TensorMeta:
-    return TensorMeta(meta.storage_shape, None, name=meta.name)
 
 
 def _checked_reals(meta: TensorMeta, x: Any) -> Any:
     _require_quantized(meta)
     x = _as_reals(x)
-    check(meta._derived(real_pattern), x)
+    if x.shape != meta._spec.shape:
+        check(TensorMeta(meta.storage_shape, None, name=meta.name), x)
     return x
 
 

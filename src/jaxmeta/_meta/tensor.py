@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ from .value import Described, assemble
 
 _OPTIONAL_FIELDS = ("name", "sharding", "layout", "quant", "weak_type", "const")
 _FIELDS = ("shape", "dtype", *_OPTIONAL_FIELDS)
+_field_values = operator.attrgetter(*_FIELDS)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -252,7 +254,7 @@ class TensorMeta(Described):
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         if self.quant is None:
             return (), self
-        return ((jax.tree_util.GetAttrKey("quant"), self.quant),), self._with(quant=None)
+        return ((jax.tree_util.GetAttrKey("quant"), self.quant),), self._unquantized
 
     @classmethod
     def tree_unflatten(cls, plain: TensorMeta, children: Any) -> TensorMeta:
@@ -273,6 +275,10 @@ class TensorMeta(Described):
         )
 
     @functools.cached_property
+    def _unquantized(self) -> TensorMeta:
+        return self._with(quant=None)
+
+    @functools.cached_property
     def _spec(self) -> ArraySpec:
         return ArraySpec(self.storage_shape, self.dtype, self.sharding, self.weak_type)
 
@@ -288,12 +294,13 @@ class TensorMeta(Described):
         return parse_layout(self.layout)
 
     def _fields(self) -> dict[str, Any]:
-        fields = vars(self)
-        return {name: fields[name] for name in _FIELDS}
+        return dict(zip(_FIELDS, _field_values(self), strict=True))
 
     def _with(self, **fields: Any) -> TensorMeta:
         """`replace`, for fields that need no validation."""
-        return assemble(TensorMeta, **(self._fields() | fields))
+        meta = object.__new__(TensorMeta)
+        meta.__dict__.update(zip(_FIELDS, _field_values(self)), **fields)  # noqa: B905
+        return meta
 
     def _transposed(self, order: tuple[int, ...], layout: str | None = None) -> TensorMeta:
         sharding = self.sharding

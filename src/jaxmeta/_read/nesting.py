@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+import jax
+
 from .._meta.errors import ReadError
 from .._meta.tensor import TensorMeta
-from .._meta.tree import TreeMeta, as_tree
+from .._meta.tree import TreeMeta, from_parts
 
 MAX_KEYS = 64
 
@@ -13,6 +15,7 @@ MAX_KEYS = 64
 def nest(metas: Iterable[TensorMeta]) -> TreeMeta:
     """The tree of these named metas. No two get the same path."""
     by_path: dict[str, TensorMeta] = {}
+    unsplit: dict[str, TensorMeta] = {}
     root: dict[str, Any] = {}
     named: list[Any] = list(metas)
     # A name without dots has no other spelling to fall back on, so it goes first.
@@ -21,23 +24,26 @@ def nest(metas: Iterable[TensorMeta]) -> TreeMeta:
         if path.count("/") >= MAX_KEYS:
             raise ReadError(f"the name {meta.name[:40]!r}... has over {MAX_KEYS} parts")
         if path in by_path or "//" in f"/{path}/":
-            root[meta.name] = meta
+            root[meta.name] = meta.name
+            unsplit[meta.name] = meta
         else:
             by_path[path] = meta
-    for path, meta in by_path.items():
+    for path in by_path:
         node, start = root, 0
         # Beside a tensor "w", the path "w/absmax" stays one key.
         while (end := path.find("/", start)) >= 0 and path[:end] not in by_path:
             node = node.setdefault(path[start:end], {})
             start = end + 1
-        node[path[start:]] = meta
-    return as_tree({key: _with_lists(child) for key, child in root.items()})
+        node[path[start:]] = path
+    # Each leaf is its own path, which spares working the paths out again.
+    paths, treedef = jax.tree.flatten({key: _with_lists(child) for key, child in root.items()})
+    return from_parts(treedef, map((by_path | unsplit).__getitem__, paths), paths)
 
 
 def _with_lists(node: Any) -> Any:
     """Keys that count from 0 become a list, so that layer 10 follows layer 9."""
     if type(node) is not dict:
         return node
-    if all(str(index) in node for index in range(len(node))):
+    if "0" in node and all(str(index) in node for index in range(len(node))):
         return [_with_lists(node[str(index)]) for index in range(len(node))]
     return {key: _with_lists(child) for key, child in node.items()}
