@@ -92,6 +92,13 @@ def test_a_traced_graph_round_trips():
     assert jm.from_json(jm.to_json(graph)) == graph
 
 
+def test_the_order_of_keys_does_not_matter():
+    assert (
+        jm.from_json(json.dumps(json.loads(VERSION_1.read_text()), sort_keys=True))
+        == version_1_graph()
+    )
+
+
 def test_one_changed_tensor_is_one_changed_line():
     before, after = (jm.to_json({"b": np.ones(1), "a": np.ones(n)}).splitlines() for n in (2, 3))
     assert sum(left != right for left, right in zip(before, after, strict=True)) == 1

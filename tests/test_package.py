@@ -3,14 +3,17 @@
 import ast
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 import pytest
 from conftest import ROOT
 
 import jaxmeta as jm
+from jaxmeta import strategies
 
 SOURCE = Path(jm.__file__).parent
 MODULES = [module.name for module in pkgutil.walk_packages(jm.__path__, "jaxmeta.")]
@@ -64,8 +67,30 @@ def test_the_manuals_examples_and_links(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
     blocks = re.findall(r"```(?:python|pycon)\n(.*?)```", text, re.DOTALL)
     assert all(block.startswith(">>> ") for block in blocks)
-    if "import flax" in text or "from flax" in text:
-        pytest.importorskip("flax")
     run_examples(
         doctest.DocTestParser().get_doctest("\n".join(blocks), {}, page.name, str(page), 0)
     )
+
+
+def test_the_reference_lists_the_public_names_with_their_parameters():
+    public = {name: getattr(jm, name) for name in jm.__all__}
+    public |= {f"strategies.{name}": getattr(strategies, name) for name in strategies.__all__}
+    for cls in (jm.TensorMeta, jm.TreeMeta, jm.OperationMeta, jm.GraphMeta):
+        members = vars(cls).keys() - cls.__dataclass_fields__.keys()
+        public |= {
+            f"{cls.__name__}.{m}": vars(cls)[m] for m in members if not m.startswith(("_", "tree_"))
+        }
+    text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    listed = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", text, re.MULTILINE))
+    assert listed.keys() == public.keys()
+    for name, value in public.items():
+        if listed[name] or inspect.isfunction(value):
+            parameters = [p for p in inspect.signature(value).parameters if p != "self"]
+            assert re.findall(r"(?:\(|, )\**(\w+)", listed[name]) == parameters, name
+
+
+def test_a_missing_extra_gives_its_install_command(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    (tmp_path / "model.onnx").write_bytes(b"\x08")
+    with pytest.raises(jm.MetaError, match=r'pip install "\.\[onnx\]"'):
+        jm.read_graph(tmp_path / "model.onnx")

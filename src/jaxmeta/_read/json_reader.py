@@ -233,6 +233,13 @@ def _items(body: Any, child: Callable[..., Any]) -> list[tuple[str, Any]]:
     return [(key, child(value, key)) for key, value in _typed(body, "a dict", dict).items()]
 
 
+def _ordered_dict(body: Any, child: Callable[..., Any]) -> Any:
+    entries = [_items(entry, child) for entry in _typed(body, "ordered_dict", list)]
+    if any(len(entry) != 1 for entry in entries):
+        raise ReadError("each entry of ordered_dict has one key")
+    return collections.OrderedDict(_without_repeats([entry[0] for entry in entries]))
+
+
 def _elements(body: Any, child: Callable[..., Any]) -> list[Any]:
     return [child(value, index) for index, value in enumerate(_typed(body, "a sequence", list))]
 
@@ -250,7 +257,7 @@ _READERS: dict[str, Callable[[Any, Callable[..., Any]], Any]] = {
     "operation": lambda body, child: _record(OperationMeta, "operation", body, child),
     "graph": lambda body, child: _record(GraphMeta, "graph", body, child),
     "dict": lambda body, child: dict(_items(body, child)),
-    "ordered_dict": lambda body, child: collections.OrderedDict(_items(body, child)),
+    "ordered_dict": _ordered_dict,
     "int_dict": lambda body, child: {_int_key(key): value for key, value in _items(body, child)},
     "list": _elements,
     "tuple": lambda body, child: tuple(_elements(body, child)),

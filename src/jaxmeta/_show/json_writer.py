@@ -90,10 +90,12 @@ def _container(value: Any, depth: int) -> Any:
     keys = [path_text(keys) for keys, _ in keyed]
     if len(set(keys)) < len(keys):
         raise collision(collections.Counter(keys).most_common(1)[0][0])
-    tag = "ordered_dict" if type(value) is collections.OrderedDict else "dict"
-    if type(value) is dict and value and all(type(key) is int for key in value):
-        tag = "int_dict"
-    return {tag: dict(zip(keys, children, strict=True))}
+    items = zip(keys, children, strict=True)
+    if type(value) is collections.OrderedDict:
+        # A list, since tools feel free to sort an object's keys.
+        return {"ordered_dict": [{key: child} for key, child in items]}
+    has_int_keys = type(value) is dict and value and all(type(key) is int for key in value)
+    return {"int_dict" if has_int_keys else "dict": dict(items)}
 
 
 def _tensor(meta: TensorMeta) -> dict[str, Any]:
