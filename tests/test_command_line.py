@@ -58,7 +58,7 @@ def test_a_graph_shows_its_ends_and_its_operations(run):
         ("--rename g=h --skip */0/*", 0),
         ("--ignore missing,extra", 0),
         ("--ignore missing --subset --strict", 0),
-        ("--ignore missing --rename g=", 0),
+        ("--rename g.0=h.0 --skip h.0.* --skip ?.1.w", 0),
     ],
 )
 def test_diff_takes_diffs_options(run, options, status):
@@ -73,6 +73,7 @@ def test_diff_takes_diffs_options(run, options, status):
         "show a.safetensors --ops",
         "show a.safetensors --depth -1",
         "show a.safetensors --fsdp 0",
+        "show a.safetensors --fsdp 99999999999 --json",
         "show a.safetensors --signature x",
         "diff a.safetensors absent",
         "diff a.safetensors b.safetensors --ignore shapes",
@@ -111,3 +112,29 @@ def test_a_terminal_gets_a_progress_bar_and_a_closed_pipe_no_traceback():
     assert process.returncode == 0
     assert b"reading shards" in shown
     assert b"Error" not in shown
+
+
+def test_rename_strips_a_prefix(run):
+    save_file({"model.h.0.w": np.ones((1024, 4), "f4")}, "c.safetensors")
+    assert (
+        run("diff", "a.safetensors", "c.safetensors", "--rename", "model.=", "--skip", "h/1/*")[0]
+        == 0
+    )
+
+
+def test_what_was_not_compared_is_said(capsys):
+    np.save("objects.npy", np.array([None]))
+    np.savez("empty.npz")
+    for name, warning in [("objects.npy", "no dtype for 1"), ("empty.npz", "nothing was compared")]:
+        assert main(["diff", name, name]) == 0
+        assert warning in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs a full device")
+def test_a_failed_write_is_not_taken_for_a_difference():
+    command = [sys.executable, "-m", "jaxmeta", "diff", "a.safetensors", "a.safetensors"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            command, stdout=full, stderr=subprocess.PIPE, env=python_environment()
+        )
+    assert (done.returncode, done.stderr.count(b"\n")) == (2, 1)

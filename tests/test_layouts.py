@@ -127,3 +127,9 @@ def test_padding_is_the_real_value_zero():
     meta = TensorMeta((1, 3), "uint8", layout="NC4", quant=QuantParams(0.5, 100))
     assert jm.ones(meta).tolist() == jax.jit(jm.ones)(meta).tolist() == [[102, 102, 102, 100]]
     assert jm.full(meta.replace(quant=None), [1, 2, 3]).tolist() == [[1, 2, 3, 0]]
+
+
+def test_an_axis_from_the_end_comes_back_as_it_was():
+    meta = TensorMeta((2, 3), "int8", layout="NC", quant=QuantParams([1.0, 2.0, 3.0], axis=-1))
+    assert meta.with_layout("CN").quant.axis == -2
+    assert meta.with_layout("CN").with_layout("NC") == meta

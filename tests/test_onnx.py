@@ -146,6 +146,47 @@ def test_every_truncation_and_wrong_file_is_a_read_error(tmp_path):
         jm.read_graph(tmp_path / "absent.onnx")
 
 
+def test_nodes_out_of_order_are_sorted(read):
+    text = """g (bool c, float[2] x) => (float[?] y) {
+        y = If <then_branch = a () => (float[2] t) { t = Neg(late) },
+                else_branch = b () => (float[2] e) { e = Abs(x) }> (c)
+        late = Relu(early)
+        early = Exp(x)
+    }"""
+    graph = read(parse(text))
+    assert [op.type for op in graph.operations] == ["Exp", "Relu", "If"]
+    assert graph.tensor("late").shape == (2,)
+    with pytest.raises(jm.ReadError, match="cycle"):
+        read(parse("g () => (float y) { y = Relu(z) z = Relu(y) }"))
+
+
+def test_weights_in_constant_nodes_are_constants(read):
+    text = """g () => (float[2, 1] y) {
+        w = Constant <value = float[2] {1, 2}> ()
+        shape = Constant <value = int64[2] {2, 1}> ()
+        y = Reshape(w, shape)
+    }"""
+    assert list(read(parse(text)).constants) == ["w"]
+
+
+def test_any_damaged_byte_reads_or_is_a_read_error(tmp_path):
+    text = """g (float[n] x) => (float[n] y) {
+        [named] q = QuantizeLinear(x, s)
+        y = DequantizeLinear(q, s)
+    }"""
+    whole, refused = parse(text, s=np.array(2, np.float32)).SerializeToString(), 0
+    for index in range(len(whole)):
+        for byte in (b"\xff", b"\0", b"\x7f"):
+            (tmp_path / "m.onnx").write_bytes(whole[:index] + byte + whole[index + 1 :])
+            try:
+                graph = jm.read_graph(tmp_path / "m.onnx")
+            except jm.ReadError:
+                refused += 1
+            else:
+                assert jm.from_json(jm.to_json(graph)) == graph
+    assert refused > len(whole)
+
+
 def assert_as_listed(tree, listed):
     assert list(tree) == [entry["name"] for entry in listed]
     for entry in listed:

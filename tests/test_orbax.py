@@ -83,6 +83,7 @@ def test_a_managers_root_gives_its_latest_finished_step(tmp_path, monkeypatch):
                 "notes": ocp.args.JsonSave({}),
             }
             manager.save(step, args=ocp.args.Composite(**items))
+    np.savez("run/stats.npz", loss=1.0)
     shutil.copytree("run/11", "run/12.orbax-checkpoint-tmp")
     record = tmp_path / "run/11/_CHECKPOINT_METADATA"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"commit_timestamp_nsecs": None}))

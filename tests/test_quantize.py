@@ -226,7 +226,17 @@ def test_traced_and_torch_fills(torch):
     assert jm.quantize(meta, torch.ones(2, dtype=torch.bfloat16)).tolist() == [2, 4]
 
 
-@pytest.mark.parametrize("scheme", [{"axis": 0}, {"axis": 1}, {"axis": 0, "block_size": 2}])
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"axis": 0},
+        {"axis": 1},
+        {"axis": 0, "block_size": 2},
+        {"axis": 0, "block_size": 3},
+        {"block_size": (4, 4)},
+        {"block_size": (128, 128)},
+    ],
+)
 def test_sharded_tensors_stay_sharded(mesh, scheme):
     x = jax.device_put(
         np.arange(32.0, dtype=np.float32).reshape(8, 4), NamedSharding(mesh, P("data"))
@@ -254,3 +264,18 @@ def test_the_wrong_input_is_refused():
     ]:
         with pytest.raises(jm.MetaError, match=message):
             call()
+
+
+def test_blocks_follow_a_named_dim():
+    def round_trip(x):
+        return jm.fake_quant(jm.calibrate(x, "int8", axis=1, block_size=32), x)
+
+    assert jm.eval_meta(round_trip, TensorMeta((2, "32*k"), "float32")).shape == (2, "32*k")
+
+
+def test_stored_data_must_fit_the_bits():
+    meta = quantized((2,), "int8", 0.5, bits=4, narrow=True)
+    assert jm.from_data(meta, [-7, 7]).tolist() == [-7, 7]
+    for data in ([8, 0], np.int8([0, -8])):
+        with pytest.raises(jm.MetaError, match="outside the stored range, -7 to 7"):
+            jm.from_data(meta, data)

@@ -132,13 +132,23 @@ def test_real_models(library):
         )
     elif library == "nnx":
         graph = jm.trace(lambda model, x: model(x), nnx_model(), X)
-        assert graph.tensor("model/hidden/kernel").shape == (3, 4)
+        assert graph.operation("Net/Linear/dot_general").inputs[1].name == "model/hidden/kernel"
+        assert graph.operation("Net/relu/max")
     else:
         graph = jm.trace(lambda model, x: jax.vmap(model)(x), equinox_model(), X)
         assert graph.tensor("model/layers/0/weight").shape == (4, 3)
     assert types(graph).count("dot_general") == 2
     assert graph.outputs.tree.shape == (2, 2)
     assert_well_formed(graph)
+
+
+def test_nnx_scopes_survive_jit_and_grad():
+    def loss(model, x):
+        return jax.jit(lambda model, x: model.out(x))(model, x).sum()
+
+    graph = jm.trace(jax.grad(loss, argnums=1), nnx_model(), TensorMeta((2, 4), "float32"))
+    products = [op.name for op in graph.operations if op.type == "dot_general"]
+    assert [name.count("Linear/") for name in products] == [1, 1]
 
 
 def test_a_whole_train_step():

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         text, status = _show(options) if options.command == "show" else _diff(options)
     except MetaError as error:
-        print(f"jaxmeta: {printable(str(error))}", file=sys.stderr)
+        _warn(str(error))
         return FAILED
     except KeyboardInterrupt:
         return 130
@@ -39,10 +39,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return FAILED
     try:
         print(text, flush=True)
-    except BrokenPipeError:
-        # The reader has had enough, and Python would complain again as it flushed at exit.
+    except OSError as error:
+        # Python would complain again as it flushed at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            _warn(f"cannot write the output: {error.strerror}")
+            return FAILED
     return status
+
+
+def _warn(text: str) -> None:
+    print(f"jaxmeta: {printable(text)}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -69,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     for flag, metavar, meaning in (
         ("--ignore", "FIELD", f"leave out one of: {', '.join(FIELDS)}"),
         ("--skip", "GLOB", "leave out the paths that match"),
-        ("--rename", "OLD=NEW", "change a path or a prefix in B, or with OLD= drop it"),
+        ("--rename", "OLD=NEW", "change a path or a prefix in B; OLD= strips the prefix"),
     ):
         add(flag, action="append", default=[], metavar=metavar, help=f"{meaning} (repeatable)")
     return parser
@@ -99,6 +106,8 @@ def _show(options: argparse.Namespace) -> tuple[str, int]:
         return to_json(shown).rstrip(), SAME
     lines = []
     if isinstance(found, GraphMeta):
+        if not options.ops and found.constants._quantized:
+            _warn("the totals count a scale twice: with its quantized tensor, and as a constant")
         for label, tree in (("input", found.inputs), ("output", found.outputs)):
             lines += [
                 f"{label} {meta.replace(name=path or meta.name)}" for path, meta in tree.items()
@@ -108,7 +117,7 @@ def _show(options: argparse.Namespace) -> tuple[str, int]:
 
 def _spread(tree: TreeMeta, devices: int) -> TreeMeta:
     """`tree` under FSDP alone. What cannot be split stays whole, and the summary calls it out."""
-    if devices < 1:
+    if not 1 <= devices < 2**31:
         raise MetaError(f"--fsdp is a number of devices, found {devices}")
     unplaced = tree.map(lambda meta: meta.replace(sharding=None))
     return unplaced.shard(AbstractMesh((devices,), ("fsdp",)), fsdp="fsdp", max_replicated=2**256)
@@ -120,12 +129,18 @@ def _diff(options: argparse.Namespace) -> tuple[str, int]:
         old, equals, new = pair.partition("=")
         if not equals:
             raise MetaError(f"--rename takes OLD=NEW, found {pair!r}")
-        rename[old] = new or None
-    sides = (
-        read_either(path, progress=_with_progress) for path in (options.expected, options.found)
+        rename[old.rstrip("./")] = new.rstrip("./")
+    expected, other = (
+        tensors_of(read_either(path, progress=_with_progress))
+        for path in (options.expected, options.found)
     )
+    if not expected and not other:
+        _warn("neither side holds a tensor, so nothing was compared")
+    if unknown := sum(meta.dtype is None for _, meta in expected.items()):
+        _warn(f"A gives no dtype for {unknown:,} of its tensors, so any dtype agrees with those")
     found = diff(
-        *map(tensors_of, sides),
+        expected,
+        other,
         strict=options.strict,
         ignore=[field for fields in options.ignore for field in fields.split(",")],
         skip=options.skip,

@@ -16,6 +16,7 @@ from .._meta.dtypes import as_dtype, key_impl, traits
 from .._meta.errors import MetaError, locating
 from .._meta.paths import flatten_with_paths
 from .._meta.placement import find_device, is_offloaded
+from .._meta.quant import stored_range
 from .._meta.shapes import as_shape, format_shape, static
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, as_metas, from_parts, is_value, unwrapped
@@ -133,6 +134,8 @@ def _infer_flat_shapes(sources: list[Source], comparison: Comparison) -> None:
 
 def _deliver(source: Source, spec: Any, library: Library, device: Any, copy: bool | None) -> Any:
     values = source.values()
+    if source.meta.quant is not None and not isinstance(values, jax.Array):
+        _require_stored_range(source.meta, to_numpy(values))
     is_host_only = traits(spec.dtype).kind in ("string", "float0")
     if library == "torch" and is_torch(values):
         result = values.detach().to(host.torch_device(device, spec.sharding), copy=bool(copy))
@@ -158,6 +161,14 @@ def _deliver(source: Source, spec: Any, library: Library, device: Any, copy: boo
             "bytes and aligned to 64. Leave copy=True, or pass copy=None"
         )
     return result
+
+
+def _require_stored_range(meta: Any, values: Any) -> None:
+    if (meta.quant.bits or meta.quant.narrow) and values.size:
+        low, high = stored_range(meta.dtype, meta.quant.bits, meta.quant.narrow)
+        for extreme in (float(values.min()), float(values.max())):
+            if not low <= extreme <= high:
+                raise MetaError(f"the value {extreme:.10g} is outside the stored range, {low} to {high}")
 
 
 def _on_host(values: Any) -> Any:

@@ -12,6 +12,7 @@ from .._check.checks import check
 from .._meta.arrays import is_torch
 from .._meta.dtypes import DType, as_dtype, dtype_name, require_held, traits
 from .._meta.errors import MetaError, locating
+from .._meta.placement import respec, splits_of
 from .._meta.quant import QuantParams, as_axes, blocks_by_axis, stored_range
 from .._meta.tensor import TensorMeta, as_float_dtype, meta_of
 from .codec import decode, encode, spread, working_dtype
@@ -78,27 +79,33 @@ def _as_reals(x: Any) -> Any:
     return x if kind == "float" else x.astype(as_dtype(float))
 
 
-def _parameters(meta: TensorMeta, shape: tuple[Any, ...]) -> tuple[Any, Any]:
-    return spread(jnp, meta, "scale", shape), spread(jnp, meta, "zero_point", shape)
+def _parameters(meta: TensorMeta, x: Any) -> tuple[Any, Any]:
+    """The scale and the zero point for `x`. Spread over all of it, they are split as it is."""
+    sharding = jax.typeof(x).sharding
+    scale, zero_point = [
+        jax.sharding.reshard(values, sharding) if values.shape == x.shape and sharding.mesh.explicit_axes else values
+        for values in (spread(jnp, meta, field, x.shape) for field in ("scale", "zero_point"))
+    ]
+    return scale, zero_point
 
 
 @jax.jit
 def _quantize(meta: TensorMeta, x: Any) -> Any:
     meta, x = jax.lax.stop_gradient((meta, from_storage(jnp, meta, x)))
-    return to_storage(jnp, meta, encode(jnp, meta, x, *_parameters(meta, x.shape))[0])
+    return to_storage(jnp, meta, encode(jnp, meta, x, *_parameters(meta, x))[0])
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _dequantize(meta: TensorMeta, q: Any, dtype: DType) -> Any:
     q = from_storage(jnp, meta, q)
-    return to_storage(jnp, meta._with(quant=None), decode(q, *_parameters(meta, q.shape), dtype))
+    return to_storage(jnp, meta._with(quant=None), decode(q, *_parameters(meta, q), dtype))
 
 
 @jax.jit
 def _fake_quant(meta: TensorMeta, x: Any) -> Any:
     x = from_storage(jnp, meta, x)
     meta, fixed = jax.lax.stop_gradient((meta, x))
-    parameters = _parameters(meta, x.shape)
+    parameters = _parameters(meta, x)
     stored, is_inside = encode(jnp, meta, fixed, *parameters)
     # On a GPU, XLA may skip a conversion to a narrow float that is converted straight back.
     real = decode(jax.lax.optimization_barrier(stored), *parameters, x.dtype)
@@ -164,8 +171,19 @@ def _reduce(extreme: Any, x: Any, by_axis: dict[int, int], is_blocked: bool) -> 
     for axis, block in by_axis.items():
         size = x.shape[axis]
         block = min(block, max(size, 1)) if isinstance(size, int) else block
+        x = _with_whole_blocks(x, axis, block)
         if missing := -size % block:
             x = jnp.pad(x, [(0, missing if a == axis else 0) for a in range(x.ndim)])
         blocks = x.reshape(*x.shape[:axis], (size + missing) // block, block, *x.shape[axis + 1 :])
         x = extreme(blocks, axis + 1, initial=0)
     return x
+
+
+def _with_whole_blocks(x: Any, axis: int, block: int) -> Any:
+    """`x`, with no Explicit split of `axis` that would cut through a block."""
+    sharding = jax.typeof(x).sharding
+    splits = list(splits_of(sharding.spec, x.ndim))
+    if not splits[axis] or sharding.shard_shape(x.shape)[axis] % block == 0:
+        return x
+    splits[axis] = ()
+    return jax.sharding.reshard(x, respec(sharding, splits))

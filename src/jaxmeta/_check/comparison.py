@@ -17,7 +17,7 @@ from .._meta.tree import TreeMeta, as_metas
 from .dims import Dims
 from .fields import differences, same_placement
 from .memo import Memo, flatten
-from .pairing import Leaf, Side, container_differences, pairs, renamed, side_of
+from .pairing import Leaf, Side, container_differences, file_spelling, pairs, renamed, side_of
 from .report import FIELDS, Diff, Mismatch, contrast
 
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
@@ -108,7 +108,9 @@ class Comparison:
             if not wanted or not offered:
                 unpaired.append(leaf.path)
             path = join(prefix, leaf.path)
-            if self._is_skipped(path):
+            if self.skip and any(
+                map(self._is_skipped, [path, *(file_spelling(x) for x in (wanted, offered) if x)])
+            ):
                 continue
             self.total += 1
             if wanted and offered:

@@ -73,6 +73,12 @@ def renamed(side: Side, rename: Mapping[str, str | None] | Callable[[str], str |
     if not isinstance(rename, Mapping) and not callable(rename):
         raise TypeError(f"rename is a mapping or a function, found {rename!r}")
     leaves: list[Leaf | None] = []
+    if isinstance(rename, Mapping) and any("." in file_spelling(x) for x in side.leaves if x):
+        # The file's own dotted names serve as well as the paths.
+        dotted = {
+            k.replace(".", "/"): v and v.replace(".", "/") for k, v in rename.items() if "." in k
+        }
+        rename = {**dotted, **rename}
     for leaf in filter(None, side.leaves):
         path = _look_up(rename, leaf.path) if isinstance(rename, Mapping) else rename(leaf.path)
         if not isinstance(path, str | None):
@@ -98,9 +104,9 @@ def pairs(expected: Side, found: Side) -> list[tuple[Leaf | None, Leaf | None]]:
     else:
         wanted, offered = by_path(expected.leaves), by_path(found.leaves)
         partners = {path: offered.pop(path, None) for path in wanted}
-        spellings = {_file_spelling(leaf): path for path, leaf in offered.items()}
+        spellings = {file_spelling(leaf): path for path, leaf in offered.items()}
         for path in [path for path, partner in partners.items() if partner is None]:
-            other = spellings.get(path, _file_spelling(wanted[path]))
+            other = spellings.get(path, file_spelling(wanted[path]))
             partners[path] = offered.pop(other, None)
         paired = [(wanted[path], partner) for path, partner in partners.items()]
         paired += [(None, leaf) for leaf in offered.values()]
@@ -115,7 +121,7 @@ def by_path(leaves: Iterable[Leaf | None]) -> dict[str, Leaf]:
     return found
 
 
-def _file_spelling(leaf: Leaf) -> str:
+def file_spelling(leaf: Leaf) -> str:
     """The path of a tensor that `read` described, as the file's own loader would give it."""
     name = (leaf.value.name if isinstance(leaf.value, TensorMeta) else None) or ""
     if name.endswith(f"{leaf.path}/value"):

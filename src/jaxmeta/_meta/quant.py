@@ -234,8 +234,10 @@ def transposed_quant(quant: QuantParams, order: tuple[int, ...]) -> QuantParams:
             values._transposed(order) if isinstance(values, Described) else values.transpose(order)
         )
 
-    axes = blocks_by_axis(quant.axis, quant.block_size, len(order))
-    return map_values(quant, transpose, axis=[order.index(axis) for axis in axes])
+    # An axis that counts from the end still does, so that a round trip gives an equal meta.
+    rank = len(order)
+    axes = [order.index(axis % rank) - rank * (axis < 0) for axis in _as_ints(quant.axis, "axis")]
+    return map_values(quant, transpose, axis=axes)
 
 
 def same_values(left: Any, right: Any) -> bool:

@@ -101,7 +101,7 @@ def count_blocks(dim: Dim, block: int) -> Dim:
     """How many blocks cover `dim`, the last of them perhaps in part."""
     if isinstance(dim, str):
         return as_dim(f"({dim} + {block - 1})//{block}")
-    return -(-dim // block) if isinstance(dim, int) else dim
+    return dim if dim is None or dim is ... else (dim + block - 1) // block
 
 
 def ranked(shape: Shape | None) -> Shape:

@@ -26,16 +26,14 @@ _LIMITS = {
     ".pb": _MAX_PROTOBUF_BYTES,
     ".json": json_format.MAX_LENGTH,
 }
-# What a model's folder is read by, the first that it has.
-_IN_FOLDER = (
+# What a model's folder is read by, the first that it has. Orbax comes between the two.
+_SAFETENSORS = (
     "model.safetensors.index.json",
     "model.safetensors",
     "*.safetensors.index.json",
     "*.safetensors",
-    _SAVED_MODEL,
-    "*.onnx",
-    "*.npz",
 )
+_OTHER_FILES = (_SAVED_MODEL, "*.onnx", "*.npz")
 _FORMATS = "safetensors or their index, Orbax, .npy, .npz, .onnx, .pb or jaxmeta's JSON"
 _PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
 # `Path` turns the two slashes into one.
@@ -90,7 +88,23 @@ def _refuse_signature(signature: str | None) -> None:
 
 
 def _read_folder(folder: Path, signature: str | None, progress: Progress) -> TreeMeta | GraphMeta:
-    for pattern in _IN_FOLDER:
+    found = _read_first(folder, _SAFETENSORS, signature, progress)
+    if found is None and signature is None:
+        found = read_orbax(folder)
+    if found is None:
+        found = _read_first(folder, _OTHER_FILES, signature, progress)
+    if found is None:
+        _refuse_signature(signature)
+        raise ReadError(
+            f"the folder holds no Orbax checkpoint, safetensors, {_SAVED_MODEL} or .onnx"
+        )
+    return found
+
+
+def _read_first(
+    folder: Path, patterns: tuple[str, ...], signature: str | None, progress: Progress
+) -> TreeMeta | GraphMeta | None:
+    for pattern in patterns:
         # macOS leaves a hidden shadow of each file on other systems' disks.
         names = sorted(file.name for file in folder.glob(pattern) if file.name[0] != ".")
         if shards := safetensors_files.whole_set(names):
@@ -102,13 +116,7 @@ def _read_folder(folder: Path, signature: str | None, progress: Progress) -> Tre
         if names:
             with reading(folder / names[0]):
                 return _read_file(folder / names[0], signature, progress)
-    tree = read_orbax(folder)
-    if tree is None:
-        raise ReadError(
-            f"the folder holds no Orbax checkpoint, safetensors, {_SAVED_MODEL} or .onnx"
-        )
-    _refuse_signature(signature)
-    return tree
+    return None
 
 
 def _read_file(file: Path, signature: str | None, progress: Progress) -> TreeMeta | GraphMeta:

@@ -17,6 +17,7 @@ from .._meta.tree import TreeMeta, as_tree, flatten
 from .._meta.value import assemble
 from .functions import Arguments
 from .names import Namer
+from .nnx_scopes import module_calls, module_scope
 
 # Primitives that only call a function, whose operations then take their place.
 _CALLS = {
@@ -52,7 +53,7 @@ def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> GraphMeta:
     builder = _Builder(Namer(), {}, arguments)
     inputs = _by_parameter(fn, arguments.tree.tree)
     inputs = inputs._with(inputs._each(lambda path, meta: meta._with(name=builder.unique(path))))
-    made = iter(builder.add(jaxpr, inputs._metas, ""))
+    made = iter(builder.add(jaxpr, inputs._metas, "", module_calls()))
     leaves, treedef = results[0]
     described = [
         next(made) if is_array(leaf) else jax.tree.map(arguments.untraced, leaf) for leaf in leaves
@@ -89,7 +90,9 @@ class _Builder:
     def graph(self, inputs: Any, outputs: Any, name: str) -> GraphMeta:
         return GraphMeta(inputs, outputs, self.operations, constants=self.constants, name=name)
 
-    def add(self, closed: Any, inputs: Sequence[TensorMeta], scope: str) -> list[TensorMeta]:
+    def add(
+        self, closed: Any, inputs: Sequence[TensorMeta], scope: str, calls: Any
+    ) -> list[TensorMeta]:
         """Adds a jaxpr's operations, and gives its outputs."""
         jaxpr = _opened(closed)
         tensors = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -105,17 +108,22 @@ class _Builder:
             ]
 
         for equation in jaxpr.eqns:
-            inner = join(scope, str(equation.source_info.name_stack))
-            outputs = self._add_equation(equation, read(equation.invars, inner), inner)
+            modules = module_scope(equation, calls)
+            inner = join(scope, str(equation.source_info.name_stack), modules)
+            # A body is traced once for all its callers, so it may remember another module's call.
+            below = {} if modules else calls
+            outputs = self._add_equation(equation, read(equation.invars, inner), inner, below)
             tensors.update(zip(equation.outvars, outputs, strict=True))
         return read(jaxpr.outvars, scope)
 
     def _add_equation(
-        self, equation: Any, inputs: list[TensorMeta], scope: str
+        self, equation: Any, inputs: list[TensorMeta], scope: str, calls: Any
     ) -> list[TensorMeta]:
         kind, bodies = equation.primitive.name, list(_bodies(equation.params))
         if kind in _CALLS and len(bodies) == 1:
-            return self.add(bodies[0][1], inputs, join(scope, equation.params.get("name", "")))
+            return self.add(
+                bodies[0][1], inputs, join(scope, equation.params.get("name", "")), calls
+            )
         name = self.unique(join(scope, kind))
         outputs = [
             self._tensor(var.aval, self.unique(f"{name}:{index}"))
@@ -128,16 +136,18 @@ class _Builder:
             name=name,
             type=kind,
             order=len(self.operations),
-            subgraphs=tuple(self._subgraph(body, join(name, label)) for label, body in bodies),
+            subgraphs=tuple(
+                self._subgraph(body, join(name, label), calls) for label, body in bodies
+            ),
         )
         self.operations.append(operation)
         return outputs
 
-    def _subgraph(self, body: Any, name: str) -> GraphMeta:
+    def _subgraph(self, body: Any, name: str, calls: Any) -> GraphMeta:
         builder = _Builder(self.unique, self.types, self.arguments)
         variables = enumerate(_opened(body).invars)
         inputs = [self._tensor(v.aval, self.unique(f"{name}/input:{i}")) for i, v in variables]
-        return builder.graph(inputs, builder.add(body, inputs, name), name)
+        return builder.graph(inputs, builder.add(body, inputs, name, calls), name)
 
     def _constant(self, aval: Any, wanted: str) -> TensorMeta:
         name = self.unique(wanted)

@@ -3,23 +3,23 @@
 import collections
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._meta.dtypes import BY_ONNX
+from .._meta.dtypes import BY_NAME, BY_ONNX
 from .._meta.errors import ReadError, import_extra
 from .._meta.graph import GraphMeta, OperationMeta
 from .._meta.shapes import Dim
 from .._meta.tensor import TensorMeta
 from .._meta.value import assemble
 from .names import Namer, dims_for
-from .onnx_quant import Node, Scope, with_quantization
+from .onnx_nodes import nodes_of, require_text, subgraphs_of
+from .onnx_quant import Scope, with_quantization
 
 # Inference reads the values of small tensors only: shapes, axes and the like.
 _LARGEST_KEPT = 1024
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
-_GRAPH, _GRAPHS = 5, 10  # AttributeProto's types
 _UNKNOWN = TensorMeta(None, None)
 
 
@@ -35,7 +35,7 @@ def read_onnx(path: Path) -> GraphMeta:
     if not model.HasField("graph") or (model.ir_version >= 3 and not model.opset_import):
         raise ReadError("it is truncated, or is no ONNX model: it lacks a graph or operator sets")
 
-    scope = Scope(model.graph, _nodes(model.graph), None)
+    scope = Scope(model.graph, nodes_of(model.graph), None)
     scopes = list(scope.walk())
     spellings = [
         dim.dim_param
@@ -43,6 +43,7 @@ def read_onnx(path: Path) -> GraphMeta:
         for value in (*each.graph.input, *each.graph.output, *each.graph.value_info)
         for dim in value.type.tensor_type.shape.dim
     ]
+    require_text(spellings)
     # Inference gives up at an operator of a domain that the model has not imported.
     domains = {node.domain for each in scopes for node in each.nodes}
     for domain in sorted(domains - {"", *(entry.domain for entry in model.opset_import)}):
@@ -54,32 +55,11 @@ def read_onnx(path: Path) -> GraphMeta:
                 for field in _DATA_FIELDS:
                     tensor.ClearField(field)
     # If it fails, the types that the file states are all that is known.
-    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    with contextlib.suppress(
+        onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError
+    ):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     return _Types(dims_for(spellings)).graph(model.graph, scope, {})
-
-
-def _nodes(graph: Any) -> list[Node]:
-    """The nodes as plain tuples, since each access to a protobuf field is slow."""
-    return [
-        Node(
-            node,
-            node.op_type,
-            node.domain,
-            node.input[:],
-            node.output[:],
-            [(g, _nodes(g)) for g in _subgraphs(node)],
-        )
-        for node in graph.node
-    ]
-
-
-def _subgraphs(node: Any) -> Iterator[Any]:
-    for entry in node.attribute:
-        if entry.type == _GRAPH:
-            yield entry.g
-        elif entry.type == _GRAPHS:
-            yield from entry.graphs
 
 
 class _Types:
@@ -93,6 +73,16 @@ class _Types:
         tensors = self._tensors(graph, scope, outer)
         stored = [tensor.name for tensor in graph.initializer]
         stored += [sparse.values.name for sparse in graph.sparse_initializer]
+        # Some exporters keep weights in Constant nodes, among the scalars and the int64 shapes.
+        made = (
+            tensors.get(name)
+            for node in scope.nodes
+            if node.type == "Constant"
+            for name in node.outputs
+        )
+        stored += [
+            meta.name for meta in made if meta and meta.shape and meta.dtype is not BY_NAME["int64"]
+        ]
         visible = collections.ChainMap(tensors, outer)  # type: ignore[arg-type]
 
         def metas(names: list[str]) -> tuple[TensorMeta | None, ...]:
@@ -103,12 +93,12 @@ class _Types:
                 ]
             )
 
-        names = [node.proto.name for node in scope.nodes]
+        names = [node.name for node in scope.nodes]
         unique, unclaimed = Namer(names), set(names) - {""}
         operations = []
         for order, (node, name) in enumerate(zip(scope.nodes, names, strict=True)):
             bodies = (
-                zip(_subgraphs(graph.node[order]), scope.children[order], strict=True)
+                zip(subgraphs_of(graph.node[order]), scope.children[order], strict=True)
                 if node.bodies
                 else ()
             )

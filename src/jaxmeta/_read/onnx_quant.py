@@ -9,19 +9,11 @@ import numpy as np
 from .._meta.errors import MetaError
 from .._meta.quant import QuantParams
 from .._meta.tensor import TensorMeta
+from .onnx_nodes import Node
 
 _EXTERNAL = 1  # TensorProto's data location
 # The axis that a weight's scale varies along, by the operator that consumes the weight.
 _WEIGHT_AXES = {"MatMulInteger": -1, "QLinearMatMul": -1, "ConvInteger": 0, "QLinearConv": 0}
-
-
-class Node(NamedTuple):
-    proto: Any
-    type: str
-    domain: str
-    inputs: list[str]
-    outputs: list[str]
-    bodies: list[tuple[Any, list["Node"]]]
 
 
 class Stored(NamedTuple):

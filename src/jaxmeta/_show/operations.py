@@ -1,6 +1,7 @@
 """The table of a graph's operations."""
 
 import collections
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from .table import Row, Table
 
 _HEADER = ("order", "name", "type", "inputs", "outputs", "output bytes")
 _TENSORS_SHOWN = 4
+# A slash inside a transformation's brackets, as in jvp(a/b), parts no scopes.
+_SCOPE_BREAK = re.compile(r"/(?![^(]*\))")
 
 
 def operations_table(graph: GraphMeta, depth: int | None) -> Table:
@@ -42,7 +45,7 @@ def _folded_rows(graph: GraphMeta, depth: int) -> Iterator[Row]:
     groups: dict[Any, list[OperationMeta]] = collections.defaultdict(list)
     readers: dict[Any, set[Any]] = collections.defaultdict(set)
     for operation in graph.operations:
-        scopes = operation.name.strip("/").split("/")
+        scopes = _SCOPE_BREAK.split(operation.name.strip("/"))
         key = "/".join([*scopes[:depth], "*"]) if len(scopes) > depth else id(operation)
         groups[key].append(operation)
         for meta in filter(None, operation.inputs):
