@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 
 from .._meta.arrays import is_array, is_number
+from .._meta.containers import require_no_hidden_tensors
 from .._meta.errors import MetaError, located
 from .._meta.paths import flatten_with_paths, join, path_text
 from .._meta.tensor import TensorMeta, meta_of
-from .._meta.tree import TreeMeta, collision, is_value, require_no_hidden_tensors
+from .._meta.tree import TreeMeta, collision, is_value
 
 
 class Leaf(NamedTuple):

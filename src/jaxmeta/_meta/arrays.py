@@ -1,8 +1,6 @@
 """Reading an array's type, from whichever library, without touching its data."""
 
-import dataclasses
 import sys
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -43,23 +41,6 @@ def is_concrete(x: Any) -> bool:
 def is_number(x: Any) -> bool:
     """Whether JAX takes `x` for a weakly typed scalar."""
     return type(x) in (int, float, complex)
-
-
-def refuse_hidden_tensors(leaf: Any, is_tensor: Callable[[Any], bool]) -> None:
-    """Refuses a container that JAX takes for one leaf, whose tensors would go unseen."""
-    if isinstance(leaf, getattr(getattr(sys.modules.get("torch"), "nn", None), "Module", ())):
-        raise MetaError("a PyTorch module is no pytree; pass its .state_dict()")
-    if isinstance(leaf, Mapping):
-        parts, fix = list(leaf.values()), "pass dict(it)"
-    elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-        parts = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
-        fix = "decorate it with @jax.tree_util.register_dataclass"
-    else:
-        return
-    for part in jax.tree.leaves(parts, is_tensor):
-        if is_tensor(part):
-            raise MetaError(f"{type(leaf).__name__} holds tensors, but is no pytree; {fix}")
-        refuse_hidden_tensors(part, is_tensor)
 
 
 def spec_of_array(x: Any) -> ArraySpec:

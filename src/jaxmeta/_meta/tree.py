@@ -13,8 +13,9 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from . import placement
-from .arrays import is_array, is_number, refuse_hidden_tensors
-from .errors import MetaError, UnknownNameError, located, locating, printable, suggestions
+from .arrays import is_array, is_number
+from .containers import require_no_hidden_tensors
+from .errors import MetaError, UnknownNameError, located, printable, suggestions
 from .paths import flatten_with_paths, join, matches
 from .shapes import as_bindings
 from .sharder import MAX_REPLICATED, Axes, Rules, Sharder
@@ -329,13 +330,6 @@ def is_value(node: Any) -> bool:
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """The leaves and the structure of `tree`, in which a meta is a leaf."""
     return jax.tree.flatten(tree, is_value)
-
-
-def require_no_hidden_tensors(paths: Iterable[str], leaves: Iterable[Any]) -> None:
-    for path, leaf in zip(paths, leaves, strict=True):
-        if type(leaf) is not TensorMeta and not is_value(leaf) and not is_array(leaf):
-            with locating(path):
-                refuse_hidden_tensors(leaf, lambda part: is_value(part) or is_array(part))
 
 
 def as_tree(tree: Any, *, scalars: bool = True, opaque: bool = False) -> TreeMeta:
