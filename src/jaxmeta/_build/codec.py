@@ -81,7 +81,9 @@ def encode(xp: Any, meta: Any, x: Any, scale: Any, zero_point: Any) -> tuple[Any
     # float32 cannot count to 2**32, so the zero point is added in wrapping integers.
     start = zero_point.astype(dtype).astype(np.uint32)
     is_far = abs(steps) >= 2.0**32
-    distance = xp.where(is_far, np.uint32(2**32 - 1), xp.where(is_far, 0, abs(steps)).astype(np.uint32))
+    distance = xp.where(
+        is_far, np.uint32(2**32 - 1), xp.where(is_far, 0, abs(steps)).astype(np.uint32)
+    )
     up = start + xp.minimum(distance, np.uint32(high % 2**32) - start)
     down = start - xp.minimum(distance, start - np.uint32(low % 2**32))
     return xp.where(steps < 0, down, up).astype(dtype), is_inside

@@ -62,7 +62,9 @@ def _construct(metas: Any, verb: Verb, value: Any, device: Any, xp: Any, skip: b
     library = "jax" if xp is None else library_of(xp)
     if not isinstance(value, SCALARS):
         value = scalar_if_possible(value)
-    if metas._is_encoded and not all(stores_value_as_it_is(m, value) for m in as_metas(metas)._metas):
+    if metas._is_encoded and not all(
+        stores_value_as_it_is(m, value) for m in as_metas(metas)._metas
+    ):
         return _construct_encoded(as_metas(metas), verb, value, device, library, skip)
     if library != "jax" or not isinstance(value, SCALARS) or is_tracing():
         return _construct_unplanned(as_metas(metas), verb, value, device, library, skip)
@@ -90,7 +92,9 @@ def _construct_encoded(
     is_plain = [stores_value_as_it_is(meta, value) for meta in tree._metas]
     # The other tensors are made together, as usual.
     others = [spec if plain else None for spec, plain in zip(specs, is_plain, strict=True)]
-    remaining = iter(zip(specs, is_plain, _arrays(tree, others, value, device, library), strict=True))
+    remaining = iter(
+        zip(specs, is_plain, _arrays(tree, others, value, device, library), strict=True)
+    )
 
     def fill(_: str, meta: TensorMeta) -> Any:
         spec, plain, array = next(remaining)
@@ -125,7 +129,10 @@ def _arrays(
     if library == "numpy":
         host.require_host(device)
         require_room(specs, library)
-        return [spec and host.numpy_array(spec.shape, seed) for spec, seed in zip(specs, seeds, strict=True)]
+        return [
+            spec and host.numpy_array(spec.shape, seed)
+            for spec, seed in zip(specs, seeds, strict=True)
+        ]
     places = tree._each(lambda _, meta: host.torch_device(device, meta.sharding))
     require_room((s for s, at in zip(specs, places, strict=True) if at.type == "cpu"), library)
     return [
@@ -134,7 +141,9 @@ def _arrays(
     ]
 
 
-def seeds_for(tree: TreeMeta, specs: Sequence[ArraySpec | None], value: Any, library: Library) -> list[Any]:
+def seeds_for(
+    tree: TreeMeta, specs: Sequence[ArraySpec | None], value: Any, library: Library
+) -> list[Any]:
     """For each tensor, `value` in its dtype, ready to broadcast."""
     is_traced = isinstance(value, jax.core.Tracer)
     if is_traced and library != "jax":
@@ -174,7 +183,11 @@ def grow(specs: Sequence[ArraySpec | None], seeds: list[Any]) -> list[Any]:
             arrays[position] = host.numpy_array(spec.shape, seed)
         elif spec is not None:
             # A program's output is in device memory, whatever its sharding says, inside a trace.
-            sharding = spec.sharding.with_memory_kind("device") if is_offloaded(spec.sharding) else spec.sharding
+            sharding = (
+                spec.sharding.with_memory_kind("device")
+                if is_offloaded(spec.sharding)
+                else spec.sharding
+            )
             compiled[position] = spec._replace(sharding=sharding)
     with jax.disable_jit(False), contextlib.nullcontext() if is_traced else own_settings():
         for position, array in run_once(compiled, seeds):

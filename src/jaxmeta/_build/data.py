@@ -71,11 +71,16 @@ def from_data(
     is_placed = device is None and library != "numpy"
     stored = tree._each(
         lambda _, meta: meta.replace(
-            shape=next(remaining).shape, sharding=meta.sharding if is_placed else None, layout=None, quant=None
+            shape=next(remaining).shape,
+            sharding=meta.sharding if is_placed else None,
+            layout=None,
+            quant=None,
         )
     )
     arrays = []
-    for source, spec in zip(sources, resolve(tree._with(stored), "data", library, device), strict=True):
+    for source, spec in zip(
+        sources, resolve(tree._with(stored), "data", library, device), strict=True
+    ):
         with locating(source.path):
             arrays.append(_deliver(source, spec, library, device, copy))
     return tree._rebuild(arrays)
@@ -98,7 +103,9 @@ def _data_for(tree: TreeMeta, data: Any, comparison: Comparison) -> tuple[TreeMe
     if unwrapped(tree) is not tree:
         return tree, [data]
     paths, values, treedef = flatten_with_paths(data, is_value, whole=set(tree._paths))
-    offered = [None if callable(v) else Leaf(p, v, True) for p, v in zip(paths, values, strict=True)]
+    offered = [
+        None if callable(v) else Leaf(p, v, True) for p, v in zip(paths, values, strict=True)
+    ]
     side = side_of(tree)
     positions = {id(leaf): position for position, leaf in enumerate(side.leaves)}
     found, leaves = [], list(tree._leaves)
@@ -168,7 +175,9 @@ def _require_stored_range(meta: Any, values: Any) -> None:
         low, high = stored_range(meta.dtype, meta.quant.bits, meta.quant.narrow)
         for extreme in (float(values.min()), float(values.max())):
             if not low <= extreme <= high:
-                raise MetaError(f"the value {extreme:.10g} is outside the stored range, {low} to {high}")
+                raise MetaError(
+                    f"the value {extreme:.10g} is outside the stored range, {low} to {high}"
+                )
 
 
 def _on_host(values: Any) -> Any:
@@ -197,7 +206,9 @@ def _upload(array: Any, spec: ArraySpec, copy: bool | None, *, is_part: bool) ->
             whole = (*spec.shape, *array.shape[len(spec.shape) :])
             result = jax.make_array_from_process_local_data(sharding, own(array), whole)
         else:
-            result = jax.make_array_from_callback(array.shape, sharding, lambda at: own(array[at]), array.dtype)
+            result = jax.make_array_from_callback(
+                array.shape, sharding, lambda at: own(array[at]), array.dtype
+            )
     if is_key:
         result = jax.random.wrap_key_data(result, impl=key_impl(spec.dtype))
     if is_key or spec.weak_type or sharding is not spec.sharding:

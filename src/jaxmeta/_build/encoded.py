@@ -8,13 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._meta.arrays import ArraySpec
-from .._meta.dtypes import as_dtype
 from .._meta.errors import MetaError
 from .._meta.placement import is_offloaded
 from .._meta.quant import is_plain_zero, stored_range
 from .._meta.symbolic import buildable_shape
 from .._meta.tensor import TensorMeta
-from . import host
 from .codec import encode, spread, working_dtype
 from .programs import move, own_settings
 from .storage import to_storage, without_scale
@@ -53,7 +51,9 @@ def fill_encoded(meta: TensorMeta, spec: ArraySpec, value: Any, *, on_host: bool
             return np.array(_fill(np, meta, value, shape))
     if is_tracing():
         return move(_fill(jnp, meta, value, shape), spec.sharding, spec.weak_type)
-    sharding = spec.sharding.with_memory_kind("device") if is_offloaded(spec.sharding) else spec.sharding
+    sharding = (
+        spec.sharding.with_memory_kind("device") if is_offloaded(spec.sharding) else spec.sharding
+    )
     with own_settings():
         return move(_compiled(sharding)(meta, value, shape), spec.sharding, spec.weak_type)
 

@@ -38,7 +38,11 @@ def fill_on_host(spec: ArraySpec, value: Any) -> Any:
         return numpy_array(spec.shape, seed)
     if traits(spec.dtype).kind == "key" or spec.weak_type:
         # Only a JAX computation makes these types.
-        grown = jax.numpy.zeros(spec.shape, spec.dtype) if not spec.weak_type else jax.numpy.full(spec.shape, seed)
+        grown = (
+            jax.numpy.zeros(spec.shape, spec.dtype)
+            if not spec.weak_type
+            else jax.numpy.full(spec.shape, seed)
+        )
         return jax.device_put(with_weak_type(grown, spec.weak_type), spec.sharding)
     part = spec.sharding.shard_shape(spec.shape)
     return jax.make_array_from_callback(
@@ -61,7 +65,9 @@ def torch_device(device: Any, sharding: Any) -> Any:
         if target is None:
             return torch.get_default_device()
         if target.num_devices > 1 or platform_of(target) is None:
-            raise MetaError('a PyTorch tensor cannot be sharded; choose its place with device="cpu"')
+            raise MetaError(
+                'a PyTorch tensor cannot be sharded; choose its place with device="cpu"'
+            )
         (only,) = target.device_set
         device = "cpu" if only.platform == "cpu" else f"{only.platform}:{only.local_hardware_id}"
     try:

@@ -40,7 +40,9 @@ def unpack(buffer: HostArray, dtype: DType, count: int) -> HostArray:
     if row.bits >= 8:
         return buffer.view(dtype)
     stream = np.unpackbits(buffer, count=count * row.bits, bitorder="little")
-    return np.packbits(stream.reshape(count, row.bits), axis=1, bitorder="little").ravel().view(dtype)
+    return (
+        np.packbits(stream.reshape(count, row.bits), axis=1, bitorder="little").ravel().view(dtype)
+    )
 
 
 def _pack_strings(array: HostArray) -> bytes:
@@ -56,7 +58,9 @@ def unpack_strings(buffer: HostArray) -> HostArray:
     count = int(buffer[:4].view(_INDEX)[0]) if len(buffer) >= 4 else 0
     start = 4 * (count + 2)
     if count < 0 or start > len(buffer):
-        raise MetaError(f"{len(buffer):,} bytes cannot hold a count of {count:,} strings and their offsets")
+        raise MetaError(
+            f"{len(buffer):,} bytes cannot hold a count of {count:,} strings and their offsets"
+        )
     offsets: Any = buffer[4:start].view(_INDEX).astype(np.int64)
     if offsets[0] != start or offsets[-1] != len(buffer) or (np.diff(offsets) < 0).any():
         raise MetaError(
@@ -65,6 +69,8 @@ def unpack_strings(buffer: HostArray) -> HostArray:
         )
     data = buffer.tobytes()
     try:
-        return np.array([data[a:b].decode() for a, b in itertools.pairwise(offsets.tolist())], STRING)
+        return np.array(
+            [data[a:b].decode() for a, b in itertools.pairwise(offsets.tolist())], STRING
+        )
     except UnicodeDecodeError as error:
         raise MetaError(f"a string is not UTF-8: {error}") from None

@@ -105,7 +105,14 @@ class Plan:
         # The last output is a `None`, which also keeps `itemgetter` giving a tuple.
         self.arrange = operator.itemgetter(*(places.get(i, -1) for i in range(len(specs))), -1, -1)
         # The commonest plan is one program whose outputs are in order already.
-        self.only = self.calls[0].program if len(self.calls) == 1 and made == list(range(len(specs))) and not self.on_host and not donate else None
+        self.only = (
+            self.calls[0].program
+            if len(self.calls) == 1
+            and made == list(range(len(specs)))
+            and not self.on_host
+            and not donate
+            else None
+        )
         self.is_guarded = (
             jax.config.jax_disable_jit
             or not jax.sharding.get_abstract_mesh().empty
@@ -120,7 +127,9 @@ class Plan:
         if self.only is None:
             return self._run(value, old)
         kept = self.kept
-        arrays: Sequence[Any] = self.only(*(kept if kept and not kept[0].is_deleted() else self._seeds(value)))
+        arrays: Sequence[Any] = self.only(
+            *(kept if kept and not kept[0].is_deleted() else self._seeds(value))
+        )
         return arrays
 
     def _seeds(self, value: Any) -> list[Any]:
@@ -133,7 +142,9 @@ class Plan:
 
     def _run(self, value: Any, old: Sequence[Any]) -> Sequence[Any]:
         seeds = self._seeds(value)
-        from_host = [fill_on_host(spec, value) for spec in self.on_host.values()] if self.on_host else ()
+        from_host = (
+            [fill_on_host(spec, value) for spec in self.on_host.values()] if self.on_host else ()
+        )
         arrays = []
         for function, numbers, positions, device in self.calls:
             arguments = [seeds[number] for number in numbers]

@@ -99,7 +99,9 @@ def _grow(seed: Any, spec: ArraySpec, *, may_be_nested: bool) -> Any:
 
 def _explicit_part(sharding: NamedSharding) -> Any:
     mesh = sharding.mesh.abstract_mesh
-    splits = [tuple(a for a in axes if a in mesh.explicit_axes) for axes in splits_of(sharding.spec)]
+    splits = [
+        tuple(a for a in axes if a in mesh.explicit_axes) for axes in splits_of(sharding.spec)
+    ]
     return NamedSharding(mesh, spec_of(splits))
 
 
@@ -108,7 +110,9 @@ def move(array: Any, sharding: Any, weak_type: bool, *, copy: bool = False) -> A
     if is_tracing():
         return _constrain(with_weak_type(array, weak_type), sharding)
     with own_settings():
-        if is_offloaded(array.sharding) and (copy or getattr(array, "weak_type", False) != weak_type):
+        if is_offloaded(array.sharding) and (
+            copy or getattr(array, "weak_type", False) != weak_type
+        ):
             # Nothing can be computed in host memory, not even a copy.
             sharding = sharding or array.sharding
             array = jax.device_put(array, array.sharding.with_memory_kind("device"))

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._check.checks import check
 from .._meta.arrays import is_torch
@@ -83,7 +82,9 @@ def _parameters(meta: TensorMeta, x: Any) -> tuple[Any, Any]:
     """The scale and the zero point for `x`. Spread over all of it, they are split as it is."""
     sharding = jax.typeof(x).sharding
     scale, zero_point = [
-        jax.sharding.reshard(values, sharding) if values.shape == x.shape and sharding.mesh.explicit_axes else values
+        jax.sharding.reshard(values, sharding)
+        if values.shape == x.shape and sharding.mesh.explicit_axes
+        else values
         for values in (spread(jnp, meta, field, x.shape) for field in ("scale", "zero_point"))
     ]
     return scale, zero_point
@@ -140,13 +141,19 @@ def calibrate(
     _, blocks = as_axes(axis, block_size)
     by_axis = tuple(blocks_by_axis(axis, block_size, x.ndim).items())
     middle = 0 if low else (high + 1) // 2
-    scale, zero_point = _calibrate(x, by_axis, bool(blocks), (low, high, middle if symmetric else None), dtype)
-    quant = QuantParams(scale, middle if symmetric else zero_point, bits=bits, axis=axis, block_size=block_size)
+    scale, zero_point = _calibrate(
+        x, by_axis, bool(blocks), (low, high, middle if symmetric else None), dtype
+    )
+    quant = QuantParams(
+        scale, middle if symmetric else zero_point, bits=bits, axis=axis, block_size=block_size
+    )
     return meta_of(x).replace(dtype=dtype, quant=quant, weak_type=False)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _calibrate(x: Any, by_axis: Any, is_blocked: bool, limits: Any, dtype: DType) -> tuple[Any, Any]:
+def _calibrate(
+    x: Any, by_axis: Any, is_blocked: bool, limits: Any, dtype: DType
+) -> tuple[Any, Any]:
     low, high, middle = limits
     x = jax.lax.stop_gradient(x).astype(working_dtype(x.dtype))
     x = jnp.where(jnp.isfinite(x), x, 0)
@@ -160,7 +167,9 @@ def _calibrate(x: Any, by_axis: Any, is_blocked: bool, limits: Any, dtype: DType
     scale = jnp.where(most > least, jnp.maximum(scale, jnp.finfo(x.dtype).tiny), 1)
     if middle is not None:
         return scale, None
-    return scale, jnp.clip(jnp.rint(float(low) - least / scale), float(low), float(high)).astype(dtype)
+    return scale, jnp.clip(jnp.rint(float(low) - least / scale), float(low), float(high)).astype(
+        dtype
+    )
 
 
 def _reduce(extreme: Any, x: Any, by_axis: dict[int, int], is_blocked: bool) -> Any:

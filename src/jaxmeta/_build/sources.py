@@ -98,7 +98,9 @@ class Source:
             shape[axis] = shape[axis] * held // ways
         dtype = self.meta.dtype
         if not self.is_raw:
-            return self.data if tuple(self.data.shape) == tuple(shape) else _reshape(self.data, shape)
+            return (
+                self.data if tuple(self.data.shape) == tuple(shape) else _reshape(self.data, shape)
+            )
         if traits(dtype).kind == "key":
             return self.data.view(np.uint32).reshape(*shape, dtype.itemsize // 4)
         return packing.unpack(self.data, dtype, math.prod(shape)).reshape(shape)
@@ -106,7 +108,9 @@ class Source:
     def _scaled(self, size: int, axis: int) -> int:
         held, ways = self.share[axis] if axis < len(self.share) else (1, 1)
         if size % held:
-            raise MetaError(f"axis {axis} is {size}, which this process's {held} shards cannot share")
+            raise MetaError(
+                f"axis {axis} is {size}, which this process's {held} shards cannot share"
+            )
         return size * ways // held
 
     def _fraction(self) -> tuple[int, int]:
@@ -119,7 +123,11 @@ class Source:
             # No bytes stand for any number of elements, so an open dim has several sizes.
             known = math.prod(size for size in sizes if isinstance(size, int))
             return [] if len(self.data) else sorted({0, known})
-        counts = packing.counts_in(self.data, self.meta.dtype) if self.is_raw else [math.prod(self.data.shape)]
+        counts = (
+            packing.counts_in(self.data, self.meta.dtype)
+            if self.is_raw
+            else [math.prod(self.data.shape)]
+        )
         return [count * ways // held for count in counts if count % held == 0]
 
     def _amount(self) -> str:
@@ -149,7 +157,9 @@ def _typed_arrays(data: Any) -> list[Any]:
     first = data
     while isinstance(first, list | tuple) and first:
         first = first[0]
-    return [x for x in jax.tree.leaves(data) if is_array(x)] if is_array(first) and first.ndim else []
+    return (
+        [x for x in jax.tree.leaves(data) if is_array(x)] if is_array(first) and first.ndim else []
+    )
 
 
 def _reshape(data: Any, shape: list[int]) -> Any:
@@ -178,7 +188,10 @@ def _shapes_of(sizes: list[Any], count: int) -> list[tuple[int, ...] | None]:
     if roots is None or len(roots) > 1:
         return [None]
     return [
-        tuple(s.evaluate(dict.fromkeys(s.names, root)) if isinstance(s, Polynomial) else s for s in sizes)
+        tuple(
+            s.evaluate(dict.fromkeys(s.names, root)) if isinstance(s, Polynomial) else s
+            for s in sizes
+        )
         for root in roots
     ]
 
@@ -187,7 +200,10 @@ def _share_of_process(sharding: Any) -> tuple[tuple[int, int], ...]:
     """For each leading dim, how many of its parts this process holds, and how many there are."""
     if not isinstance(sharding, NamedSharding) or sharding.is_fully_addressable:
         return ()
-    ways = tuple(math.prod(sharding.mesh.shape[a] for a in axes) for axes in splits_of(sharding.spec, len(sharding.spec)))
+    ways = tuple(
+        math.prod(sharding.mesh.shape[a] for a in axes)
+        for axes in splits_of(sharding.spec, len(sharding.spec))
+    )
     indices: Any = sharding.addressable_devices_indices_map(ways).values()
     share = [(len({index[axis].start for index in indices}), n) for axis, n in enumerate(ways)]
     return tuple(share)

@@ -48,13 +48,17 @@ def to_storage(xp: Any, meta: Any, array: Any) -> Any:
         array = xp.concatenate([array, *[xp.where(True, zero, last)] * missing], axis)
     if not meta._layout.is_blocked:
         return array
-    blocks = array.reshape(*shape[:axis], array.shape[axis] // multiple, multiple, *shape[axis + 1 :])
+    blocks = array.reshape(
+        *shape[:axis], array.shape[axis] // multiple, multiple, *shape[axis + 1 :]
+    )
     return xp.moveaxis(blocks, axis + 1, -1)
 
 
 def require_meta(meta: Any) -> None:
     if not isinstance(meta, TensorMeta):
-        raise TypeError(f"expected one TensorMeta as the first argument, found {type(meta).__name__}")
+        raise TypeError(
+            f"expected one TensorMeta as the first argument, found {type(meta).__name__}"
+        )
 
 
 def stored_pattern(meta: TensorMeta) -> TensorMeta:
@@ -79,7 +83,11 @@ def relayout(meta: TensorMeta, x: Any, layout: str) -> Any:
     require_meta(meta)
     is_on_host = isinstance(x, np.ndarray) and meta.sharding is None and not is_tracing()
     x = to_numpy(x) if is_torch(x) else x
-    if meta.quant is not None and as_dtype(x) is not meta.dtype and traits(as_dtype(x)).kind == "float":
+    if (
+        meta.quant is not None
+        and as_dtype(x) is not meta.dtype
+        and traits(as_dtype(x)).kind == "float"
+    ):
         # These are the tensor's real values.
         meta = meta._with(dtype=as_dtype(x), quant=None)
     check(meta._derived(stored_pattern), x)
@@ -89,7 +97,11 @@ def relayout(meta: TensorMeta, x: Any, layout: str) -> Any:
         if is_on_host:
             return _rearrange(np, source._with(quant=None), target, x).copy()
         require_held(as_dtype(x))
-        padded = without_scale(target) if target.storage_shape != target.shape else target._with(quant=None)
+        padded = (
+            without_scale(target)
+            if target.storage_shape != target.shape
+            else target._with(quant=None)
+        )
         return deliver(_rearrange_compiled(jnp, source._with(quant=None), padded, x), target)
 
 
@@ -97,7 +109,9 @@ def without_scale(meta: TensorMeta) -> TensorMeta:
     """`meta` for work that needs only its zero point, and need not upload the scale."""
     if meta.quant is None:
         return meta
-    return meta._with(quant=meta.quant.tree_unflatten(meta.quant._static, (None, meta.quant.zero_point)))
+    return meta._with(
+        quant=meta.quant.tree_unflatten(meta.quant._static, (None, meta.quant.zero_point))
+    )
 
 
 def _rearrange(xp: Any, source: TensorMeta, target: TensorMeta, x: Any) -> Any:

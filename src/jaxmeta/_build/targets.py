@@ -21,7 +21,12 @@ from .._meta.tree import TreeMeta
 
 Library: TypeAlias = Literal["jax", "numpy", "torch"]
 Verb: TypeAlias = Literal["zeros", "ones", "full", "data"]
-_LIBRARIES: dict[str, Library] = {"jax": "jax", "jax.numpy": "jax", "numpy": "numpy", "torch": "torch"}
+_LIBRARIES: dict[str, Library] = {
+    "jax": "jax",
+    "jax.numpy": "jax",
+    "numpy": "numpy",
+    "torch": "torch",
+}
 # Far beyond any cluster, and still short of overflowing XLA's arithmetic, which aborts.
 _MAX_BYTES = 2**56
 
@@ -88,7 +93,9 @@ def resolve(
         shape = buildable_shape(meta.storage_shape)
         extent = math.prod(dim or 1 for dim in shape if isinstance(dim, int))
         if extent * meta.dtype.itemsize > _MAX_BYTES:
-            raise MetaError(f"{meta} spans {_both(extent * meta.dtype.itemsize)}: no machine holds that")
+            raise MetaError(
+                f"{meta} spans {_both(extent * meta.dtype.itemsize)}: no machine holds that"
+            )
         sharding = override or meta.sharding or fallback
         if traits(meta.dtype).kind in ("string", "float0"):
             sharding = None
@@ -143,7 +150,9 @@ def require_room(specs: Iterable[ArraySpec | None], library: Library = "jax") ->
             on_host = device.platform == "cpu" or placement.is_offloaded(sharding)
             needs[None if on_host else device] += nbytes * bits // 8 if 0 < bits < 8 else nbytes
     for device, nbytes in needs.items():
-        limit = _host_memory() if device is None else (device.memory_stats() or {}).get("bytes_limit")
+        limit = (
+            _host_memory() if device is None else (device.memory_stats() or {}).get("bytes_limit")
+        )
         if limit and nbytes > limit:
             raise MetaError(
                 f"the arrays need {_both(nbytes)} on {device or 'the host'}, which has "

@@ -123,7 +123,12 @@ def _as_numbers(value: Any, *, exact: bool) -> HostArray:
     if source.dtype.kind in "SUTMm":
         raise TypeError(f"expected numbers, found {value!r:.80}")
     # NumPy turns a list of large ints and floats into float64.
-    if exact and source.dtype.kind == "f" and not hasattr(value, "dtype") and (abs(source) >= 2**53).any():
+    if (
+        exact
+        and source.dtype.kind == "f"
+        and not hasattr(value, "dtype")
+        and (abs(source) >= 2**53).any()
+    ):
         source = np.asarray(value, dtype=object)
     if source.dtype == object:
         return _from_objects(source, exact=exact)
