@@ -109,7 +109,7 @@ def trees(script, cases, sharding=None):
             growth = first["jaxmeta"]["bytes"] / nbytes
             print(f"  jaxmeta's peak memory grows by {growth:.2f}× the result")
         ways = {name: blocking(way(shapes, sharding)) for name, way in WAYS.items()}
-        report(f"{case}: repeat call", race(ways, rounds=7), repeat_targets)
+        report(f"{case}: repeat call", race(ways, rounds=21), repeat_targets)
 
 
 def one_array():

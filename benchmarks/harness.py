@@ -13,7 +13,7 @@ import jax
 
 ROUNDS = 9
 SECONDS_PER_ROUND = 0.06
-FRESH_PROCESSES = 3
+FRESH_PROCESSES = 7
 
 
 def seconds(call: Callable[[], object]) -> float:

@@ -141,7 +141,7 @@ def sample(params, prompt, key, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a text file to learn from")
-    parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--checkpoints", type=Path, help="a folder to save in, and to resume from")
     options = parser.parse_args()
     try:
