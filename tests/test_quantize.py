@@ -74,6 +74,30 @@ def test_near_ties_agree_with_numpy(scale, axis):
     assert [uniform(tie) for tie in ties] == np.rint(ties / scale).tolist()
 
 
+@pytest.mark.parametrize(
+    "shape", [(), (1,), (1, 1), (3, 5)], ids=lambda shape: "x".join(map(str, shape))
+)
+def test_near_ties_stay_put_however_the_input_is_broadcast(shape):
+    scale = np.float32(0.3)
+    ties = (np.arange(-127, 127, dtype=np.float32) + 0.5) * scale
+    meta = quantized(shape, "int8", scale)
+
+    def quantize(x):
+        return jm.quantize(meta, x)
+
+    ways = {
+        "uniform": lambda tie: quantize(jnp.full(shape, tie)),
+        "one element": lambda tie: quantize(jnp.full(shape, tie)).ravel()[-1],
+        "vmap": lambda tie: jax.vmap(quantize)(jnp.full((2, *shape), tie)),
+        "vmap twice": lambda tie: jax.vmap(jax.vmap(quantize))(jnp.full((2, 3, *shape), tie)),
+        "fake_quant": lambda tie: jnp.rint(jm.fake_quant(meta, jnp.full(shape, tie)) / scale),
+        "full": lambda tie: jm.full(meta, tie),
+    }
+    for name, way in ways.items():
+        for found in (list(map(jax.jit(way), ties)), jax.jit(jax.vmap(way))(ties)):
+            assert (np.asarray(found).T == np.rint(ties / scale)).all(), name
+
+
 def parameters_at(meta, index):
     quant = meta.quant
     axes = np.atleast_1d(() if quant.axis is None else quant.axis).astype(int).tolist()

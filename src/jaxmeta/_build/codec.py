@@ -59,7 +59,8 @@ def encode(xp: Any, meta: Any, x: Any, scale: Any, zero_point: Any) -> tuple[Any
     quant, dtype = meta.quant, meta.dtype
     low, high = stored_range(dtype, quant.bits, quant.narrow)
     working = working_dtype(x.dtype, scale.dtype)
-    ratio = _divide(xp, x.astype(working), scale.astype(working))
+    divide = np.divide if xp is np else _divide_exactly
+    ratio = divide(x.astype(working), scale.astype(working))
     offset = zero_point.astype(working)
     if traits(dtype).kind == "float":
         # XLA drops the addition of a constant 0, which would have turned -0.0 into 0.0.
@@ -89,13 +90,29 @@ def encode(xp: Any, meta: Any, x: Any, scale: Any, zero_point: Any) -> tuple[Any
     return xp.where(steps < 0, down, up).astype(dtype), is_inside
 
 
-def _divide(xp: Any, x: Any, scale: Any) -> Any:
-    if xp is np:
-        return x / scale
-    # XLA would multiply by the reciprocal of a broadcast divisor, which moves near-ties. It cannot
-    # see that this one never takes `x`, and a barrier round the whole divisor would store it.
-    never = x > jax.lax.optimization_barrier(jnp.asarray(np.inf, x.dtype))
+@jax.custom_batching.custom_vmap
+def _divide_exactly(x: Any, scale: Any) -> Any:
+    """`x / scale`, rounded as NumPy rounds it.
+
+    XLA multiplies by the reciprocal of a divisor that is a broadcast, which moves near-ties. This
+    divisor depends on every index, so it is none, and unlike a barrier round it, stores nothing.
+    """
+    x, scale = jnp.broadcast_arrays(x, scale)
+    index = jnp.zeros_like(x, np.int32)
+    for axis in range(x.ndim):
+        index |= jax.lax.broadcasted_iota(np.int32, x.shape, axis)
+    never = index < jax.lax.optimization_barrier(np.int32(0))
     return x / jnp.where(never, x, scale)
+
+
+@_divide_exactly.def_vmap
+def _divide_batches(_: int, are_batched: list[bool], *operands: Any) -> tuple[Any, bool]:
+    # The batch's index must enter the divisor too.
+    rows = [
+        x if is_batched else x[None] for x, is_batched in zip(operands, are_batched, strict=True)
+    ]
+    rank = max(x.ndim for x in rows)
+    return _divide_exactly(*(jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) for x in rows)), True
 
 
 def decode(stored: Any, scale: Any, zero_point: Any, dtype: DType) -> Any:
