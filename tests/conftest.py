@@ -49,6 +49,13 @@ def pytest_configure(config):
         importlib.import_module(module)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "torch" in item.fixturenames:
+            item.add_marker("torch")
+
+
 def make_mesh(*axis_types):
     devices = np.array(jax.devices("cpu")).reshape(4, 2)
     return Mesh(devices, ("data", "model"), axis_types=axis_types)

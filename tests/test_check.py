@@ -2,6 +2,7 @@ import asyncio
 import dataclasses
 import inspect
 import itertools
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -280,3 +281,18 @@ def test_checked_refuses_a_name_that_is_no_parameter():
         jm.checked({"imput": meta()})(lambda input: input)
     with pytest.raises(TypeError, match="takes a dict"):
         jm.checked(len)
+
+
+@pytest.mark.parametrize("is_decorated", [False, True], ids=["check", "checked"])
+def test_ever_new_lengths_take_no_more_and_more_memory(is_decorated):
+    meta = TensorMeta(("n",), "int8")
+    check = jm.checked({"x": meta})(lambda x: x) if is_decorated else lambda x: jm.check(meta, x)
+    data = np.zeros(5000, "int8")
+    tracemalloc.start()
+    try:
+        for length in range(len(data)):
+            check(data[:length])
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 500_000

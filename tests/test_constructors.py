@@ -2,6 +2,7 @@ import concurrent.futures
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,7 +13,7 @@ from models import LIBRARIES, train_state
 
 import jaxmeta as jm
 from jaxmeta import TensorMeta, TreeMeta, strategies
-from jaxmeta._build import plans
+from jaxmeta._build.fill import cache, constructors
 
 SMALL, LARGE = TensorMeta((8, 4), "float32"), TensorMeta((512, 256), "float32")
 
@@ -97,6 +98,8 @@ def test_keys_float0_and_strings():
     "dtype", ["float6_e2m3fn", "float6_e3m2fn", "int1", "uint1", "key<fry>", None]
 )
 def test_what_cannot_be_built_is_refused_before_compiling(dtype, count_compiles):
+    if dtype in ("int1", "uint1") and not hasattr(ml_dtypes, dtype):
+        pytest.skip(f"this ml_dtypes has no {dtype}")
     tree = {"bad": TensorMeta((8,), dtype), "good": SMALL}
     with count_compiles() as compiles:
         for build in (jm.ones, lambda metas: jm.full(metas, 0), jax.jit(jm.ones)):
@@ -308,14 +311,41 @@ def test_deleting_all_live_arrays_breaks_no_plan():
 
 
 def test_the_cache_is_bounded_in_entries_and_in_bytes(monkeypatch):
-    monkeypatch.setattr(plans, "MAX_PLANS", 5)
+    monkeypatch.setattr(cache, "MAX_PLANS", 5)
     for size in range(1, 9):
         jm.zeros(TensorMeta((size, 3, 1), "int8"))
-    assert len(plans.PLANS) == 5
-    monkeypatch.setattr(plans, "MAX_CACHED_BYTES", 300_000)
+    assert len(cache.PLANS) == 5
+    monkeypatch.setattr(cache, "MAX_CACHED_BYTES", 300_000)
     for size in range(4):
         jm.zeros(TensorMeta((200_000 + size,), "int8"))
-    assert plans.PLANS.nbytes <= 300_000
+    assert cache.PLANS.nbytes <= 300_000
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The shapes that each new plan of a constructor is made for."""
+    shapes, plan = [], constructors.Plan
+
+    def counting(targets, **options):
+        shapes.append(targets[0].shape)
+        return plan(targets, **options)
+
+    monkeypatch.setattr(constructors, "Plan", counting)
+    return shapes
+
+
+def test_a_repeat_call_plans_nothing(planned):
+    for value in range(3):
+        jm.zeros(TensorMeta((3, 1, 19), "int8"))
+        jm.full({"w": TensorMeta((3, 2, 19), "int8")}, value)
+    assert planned == [(3, 1, 19), (3, 2, 19)]
+
+
+def test_the_least_recently_used_plan_is_the_one_to_go(planned, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_PLANS", 2)
+    for size in (1, 2, 1, 3, 1, 2):
+        jm.zeros(TensorMeta((size, 1, 23), "int8"))
+    assert [shape[0] for shape in planned] == [1, 2, 3, 2]
 
 
 def test_threads_share_metas_and_plans():

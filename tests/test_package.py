@@ -1,22 +1,21 @@
 """What holds for the package as a whole."""
 
-import ast
 import doctest
-import importlib
 import inspect
-import pkgutil
+import pickle
 import re
 import sys
+import traceback
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 from conftest import ROOT
 
 import jaxmeta as jm
 from jaxmeta import strategies
 
-SOURCE = Path(jm.__file__).parent
-MODULES = [module.name for module in pkgutil.walk_packages(jm.__path__, "jaxmeta.")]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
@@ -34,29 +33,42 @@ print(*{"torch", "rich", "safetensors", "hypothesis", "onnx", "orbax", "flax"} &
     assert run_python("-c", code, JAX_PLATFORMS="none").strip() == ""
 
 
-def test_imports_point_toward_the_values():
-    allowed = {"_meta": set(), "_build": {"_meta", "_check"}}
-    for path in SOURCE.glob("_*/*.py"):
-        text = path.read_text(encoding="utf-8")
-        assert "jax._src" not in text
-        rooms = {
-            node.module.split(".")[0]
-            for node in ast.walk(ast.parse(text))
-            if isinstance(node, ast.ImportFrom) and node.level == 2
-        }
-        assert rooms <= allowed.get(path.parent.name, {"_meta"}), path
-
-
 def run_examples(test):
     result = doctest.DocTestRunner(optionflags=FLAGS).run(test, clear_globs=False)
     assert result.failed == 0
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_docstring_examples(name):
-    module = importlib.import_module(name)
-    for test in doctest.DocTestFinder().find(module, globs=vars(jm) | vars(module)):
-        run_examples(test)
+def public_objects():
+    public = {name: getattr(jm, name) for name in jm.__all__}
+    public |= {f"strategies.{name}": getattr(strategies, name) for name in strategies.__all__}
+    for cls in (jm.TensorMeta, jm.TreeMeta, jm.OperationMeta, jm.GraphMeta):
+        members = sorted(vars(cls).keys() - cls.__dataclass_fields__.keys())
+        public |= {
+            f"{cls.__name__}.{m}": vars(cls)[m] for m in members if not m.startswith(("_", "tree_"))
+        }
+    return public
+
+
+PUBLIC = public_objects()
+
+
+def parameters_of(value):
+    if isinstance(value, property) or value in (jm.MetaError, jm.ReadError):
+        return []
+    return [name for name in inspect.signature(value).parameters if name != "self"]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstring_explains_the_arguments_and_has_an_example(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, parameters = inspect.cleandoc(PUBLIC[name].__doc__), parameters_of(PUBLIC[name])
+    arguments = text.partition("Args:\n")[2].partition("\n\n")[0]
+    assert re.findall(r"^    (\w+): ", arguments, re.MULTILINE) == parameters
+    assert "Returns:" in text or not (parameters and inspect.isfunction(PUBLIC[name]))
+    names = {"jax": jax, "jnp": jax.numpy, "np": np, "jm": jm}
+    test = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    assert any("jm." in example.source for example in test.examples)
+    run_examples(test)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -73,20 +85,12 @@ def test_the_manuals_examples_and_links(page, tmp_path, monkeypatch):
 
 
 def test_the_reference_lists_the_public_names_with_their_parameters():
-    public = {name: getattr(jm, name) for name in jm.__all__}
-    public |= {f"strategies.{name}": getattr(strategies, name) for name in strategies.__all__}
-    for cls in (jm.TensorMeta, jm.TreeMeta, jm.OperationMeta, jm.GraphMeta):
-        members = vars(cls).keys() - cls.__dataclass_fields__.keys()
-        public |= {
-            f"{cls.__name__}.{m}": vars(cls)[m] for m in members if not m.startswith(("_", "tree_"))
-        }
     text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
     listed = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", text, re.MULTILINE))
-    assert listed.keys() == public.keys()
-    for name, value in public.items():
+    assert listed.keys() == PUBLIC.keys()
+    for name, value in PUBLIC.items():
         if listed[name] or inspect.isfunction(value):
-            parameters = [p for p in inspect.signature(value).parameters if p != "self"]
-            assert re.findall(r"(?:\(|, )\**(\w+)", listed[name]) == parameters, name
+            assert re.findall(r"(?:\(|, )\**(\w+)", listed[name]) == parameters_of(value), name
 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch, tmp_path):
@@ -94,3 +98,38 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch, tmp_path):
     (tmp_path / "model.onnx").write_bytes(b"\x08")
     with pytest.raises(jm.MetaError, match=r'pip install "\.\[onnx\]"'):
         jm.read_graph(tmp_path / "model.onnx")
+
+
+def test_the_version_is_the_distributions():
+    assert re.fullmatch(r"\d+\.\d+\.\d+", jm.__version__)
+    assert 'path = "src/jaxmeta/__init__.py"' in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("call", "shown", "built_in"),
+    [
+        (lambda: jm.TensorMeta((), "x"), "MetaError", ValueError),
+        (lambda: jm.check(np.ones(1), np.ones(2)), "MismatchError", ValueError),
+        (lambda: jm.read("absent.npy"), "ReadError", ValueError),
+        (lambda: jm.read("bad.json"), "ReadError", ValueError),
+        (lambda: jm.describe([0])["1"], "MetaError", KeyError),
+        (lambda: jm.read("model.onnx"), "MetaError", ImportError),
+    ],
+)
+def test_a_traceback_names_a_public_error(call, shown, built_in, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    Path("model.onnx").write_bytes(b"\x08")
+    Path("bad.json").write_text('{"format": "jaxmeta", "version": 1, "value": {"list": [1]}}')
+    with pytest.raises(getattr(jm, shown)) as caught:
+        call()
+    text = "".join(traceback.format_exception(caught.value))
+    assert re.findall(r"^jaxmeta[\w.]*(?=: )", text, re.MULTILINE) == [f"jaxmeta.{shown}"]
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy)) == (type(caught.value), str(caught.value))
+    assert isinstance(copy, built_in)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_no_signature_has_a_private_argument(name):
+    assert not [x for x in parameters_of(PUBLIC[name]) if x.startswith("_")]

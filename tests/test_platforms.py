@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh
-from programs import programs_for
+from programs import assert_born_sharded, programs_for
 
 import jaxmeta as jm
 
@@ -21,7 +21,7 @@ METAS = jm.TreeMeta(
 @pytest.mark.parametrize("verb", ["zeros", "full", "refill"])
 def test_the_constructors_lower_for_accelerators(platform, verb, mesh, monkeypatch):
     # Accelerators broadcast every array, and copy none from a template.
-    monkeypatch.setattr("jaxmeta._build.plans.MAX_TEMPLATE_BYTES", 0)
+    monkeypatch.setattr("jaxmeta._build.fill.plans.MAX_TEMPLATE_BYTES", 0)
     for metas in (METAS, METAS.shard(mesh, fsdp="data")):
         ((program, arguments, outputs),) = programs_for(metas, verb)
         exported = jax.export.export(program, platforms=[platform])(*arguments)
@@ -29,6 +29,12 @@ def test_the_constructors_lower_for_accelerators(platform, verb, mesh, monkeypat
             (m.shape, m.dtype) for m in outputs
         ]
         assert len(exported.mlir_module_serialized) < 2**14
+
+
+@pytest.mark.parametrize("verb", ["zeros", "full", "refill"])
+def test_arrays_are_born_sharded_on_cpus(verb, mesh):
+    layer = {"kernel": jm.TensorMeta((1024, 512), "bf16"), "moment": jm.TensorMeta((2**18,), "f32")}
+    assert_born_sharded(jm.TreeMeta([layer] * 2).shard(mesh, fsdp="data"), verb)
 
 
 def test_arrays_land_on_the_default_platform():

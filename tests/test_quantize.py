@@ -95,7 +95,7 @@ def test_near_ties_stay_put_however_the_input_is_broadcast(shape):
     }
     for name, way in ways.items():
         for found in (list(map(jax.jit(way), ties)), jax.jit(jax.vmap(way))(ties)):
-            assert (np.asarray(found).T == np.rint(ties / scale)).all(), name
+            assert (np.rint(ties / scale) == np.asarray(found).T).all(), name
 
 
 def parameters_at(meta, index):

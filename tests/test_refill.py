@@ -101,6 +101,12 @@ def test_a_new_value_does_not_compile_again(count_compiles):
     assert not compiles
 
 
+def test_a_repeat_refill_plans_nothing(monkeypatch):
+    arrays = jm.refill({"w": jnp.ones((3, 13))}, 1)
+    monkeypatch.setattr("jaxmeta._build.fill.refill.Plan", None)
+    assert jm.refill(arrays, 2)["w"].sum() == 78
+
+
 def test_refill_works_under_each_transformation(auto_mesh):
     x = jnp.ones((4, 2))
     assert jax.vmap(jm.refill)(x, jnp.arange(4.0))[:, 1].tolist() == [0, 1, 2, 3]

@@ -78,6 +78,19 @@ def test_a_released_pickle_of_a_key_opens_with_the_jax_that_wrote_it(release):
     assert pickle.loads((release / "key.pickle").read_bytes()) == release_record.metas()["key"]
 
 
+def test_a_pickle_made_with_another_ml_dtypes_leaves_bfloat16_usable(release, run_python, tmp_path):
+    # ml_dtypes 0.5.0 gave its dtypes the flags 80, and later ones give them 64.
+    today = (release / "values.pickle").read_bytes()
+    older = today.replace(b"K\x02K\x02K@t", b"K\x02K\x02KPt")
+    assert older != today
+    (tmp_path / "older").write_bytes(older)
+    code = (
+        "import pathlib, pickle, sys, jaxmeta as jm;"
+        "print(jm.ones(pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())['plain']).sum())"
+    )
+    assert run_python("-c", code, tmp_path / "older") == "6\n"
+
+
 def test_released_pickles_of_reports_open_whole(release):
     opened = pickle.loads((release / "values.pickle").read_bytes())
     today = release_record.reports()

@@ -1,17 +1,13 @@
 """The real TPU compiler, with no TPU. Run it with `nox -s tpu`, which cuts off the network."""
 
-import re
-
 import numpy as np
 import pytest
 from jax import P
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh
-from programs import programs_for
+from programs import assert_born_sharded, programs_for
 
 import jaxmeta as jm
-
-COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-|reduce-scatter")
 
 
 @pytest.fixture(scope="module", params=["v5e:2x4", "v5e:16x16"])
@@ -41,18 +37,8 @@ def state(mesh):
 @pytest.mark.parametrize("verb", ["zeros", "full", "refill"])
 def test_arrays_are_born_sharded(chips, axis_type, verb):
     metas = state(Mesh(chips, ("data", "model"), axis_types=(axis_type,) * 2))
-    ((program, arguments, outputs),) = programs_for(metas, verb)
-    compiled = program.lower(*arguments).compile()
-    for meta, sharding in zip(outputs, compiled.output_shardings, strict=True):
-        assert meta.platform == "tpu"
-        assert sharding.is_equivalent_to(meta.sharding, meta.ndim)
-    assert not COLLECTIVES.search(compiled.as_text())
-    memory = compiled.memory_analysis()
-    assert memory.temp_size_in_bytes < metas["0/kernel"].nbytes_per_device
-    # The compiler also counts a table of the outputs' addresses.
-    assert 0 <= memory.output_size_in_bytes - metas.nbytes_per_device <= 1024
-    if verb == "refill":
-        assert memory.alias_size_in_bytes == metas.nbytes_per_device
+    assert metas["0/kernel"].platform == "tpu"
+    assert_born_sharded(metas, verb)
 
 
 def test_a_narrow_array_is_padded_beyond_its_logical_bytes(chips):

@@ -1,13 +1,15 @@
 """Describe a JAX program's tensors once; allocate, check, budget and compare them from that."""
 
-from ._build.constructors import full, ones, zeros
-from ._build.data import from_data, to_bytes
-from ._build.quantization import calibrate, dequantize, fake_quant, quantize
-from ._build.refill import refill
-from ._build.storage import relayout
+from ._build.conversions import quantize, relayout
+from ._build.data.from_data import from_data, to_bytes
+from ._build.fill.constructors import full, ones, zeros
+from ._build.fill.refill import refill
 from ._check.checks import check, checked
 from ._check.comparison import diff
 from ._check.report import Diff, Mismatch
+from ._files.json.reader import from_json
+from ._files.json.writer import to_json
+from ._files.reading import read, read_graph
 from ._meta.dtypes import as_dtype, convert_dtype
 from ._meta.errors import MetaError, MismatchError, ReadError
 from ._meta.graph import GraphMeta, OperationMeta
@@ -15,12 +17,13 @@ from ._meta.quant import QuantParams
 from ._meta.symbolic import abstract
 from ._meta.tensor import TensorMeta
 from ._meta.tree import TreeMeta, describe
-from ._read.formats import read, read_graph
-from ._read.functions import eval_meta
-from ._read.jaxprs import trace
-from ._read.json_reader import from_json
-from ._show.json_writer import to_json
+from ._quant.calibration import calibrate
+from ._quant.quantization import dequantize, fake_quant
 from ._show.summary import summary
+from ._trace.functions import eval_meta
+from ._trace.jaxprs import trace
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Diff",

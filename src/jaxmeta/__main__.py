@@ -10,12 +10,14 @@ from collections.abc import Iterable, Sequence
 from jax.sharding import AbstractMesh
 
 from ._check.comparison import diff
-from ._check.report import FIELDS
+from ._check.report import FIELDS, in_full
+from ._files.json.writer import to_json
+from ._files.opening import reading
+from ._files.reading import whole_contents
+from ._files.stored import Options
 from ._meta.errors import MetaError, printable
 from ._meta.graph import GraphMeta
 from ._meta.tree import TreeMeta
-from ._read.formats import read_either, tensors_of
-from ._show.json_writer import to_json
 from ._show.summary import summary
 
 SAME, DIFFERENT, FAILED = 0, 1, 2
@@ -91,26 +93,33 @@ def _with_progress(shards: Sequence[str]) -> Iterable[str]:
     return track(shards, "reading shards", console=Console(stderr=True), transient=True)
 
 
+def _read(path: str, signature: str | None = None) -> tuple[TreeMeta, GraphMeta | None]:
+    with reading(path):
+        contents = whole_contents(path, Options(signature, _with_progress))
+        graph = contents.structure if isinstance(contents.structure, GraphMeta) else None
+        return contents.tree(), graph
+
+
 def _show(options: argparse.Namespace) -> tuple[str, int]:
     if options.ops and options.fsdp is not None:
         raise MetaError("--fsdp splits tensors, so it does not go with --ops")
     if options.json and options.depth is not None:
         raise MetaError("--depth folds a table, so it does not go with --json")
-    found = read_either(options.path, signature=options.signature, progress=_with_progress)
-    if options.ops and not isinstance(found, GraphMeta):
+    tree, graph = _read(options.path, options.signature)
+    if options.ops and graph is None:
         raise MetaError(f"--ops needs a graph, and {options.path} holds only tensors")
-    shown = found if options.ops or options.json else tensors_of(found)
+    shown = graph if graph and (options.ops or options.json) else tree
     if options.fsdp is not None:
-        shown = _spread(tensors_of(found), options.fsdp)
+        shown = _spread(tree, options.fsdp)
     if options.json:
         return to_json(shown).rstrip(), SAME
     lines = []
-    if isinstance(found, GraphMeta):
-        if not options.ops and found.constants._quantized:
+    if graph:
+        if not options.ops and any(meta.quant for _, meta in graph.constants.items()):
             _warn("the totals count a scale twice: with its quantized tensor, and as a constant")
-        for label, tree in (("input", found.inputs), ("output", found.outputs)):
+        for label, ends in (("input", graph.inputs), ("output", graph.outputs)):
             lines += [
-                f"{label} {meta.replace(name=path or meta.name)}" for path, meta in tree.items()
+                f"{label} {meta.replace(name=path or meta.name)}" for path, meta in ends.items()
             ]
     return "\n".join([*lines, str(summary(shown, depth=options.depth))]), SAME
 
@@ -130,10 +139,7 @@ def _diff(options: argparse.Namespace) -> tuple[str, int]:
         if not equals:
             raise MetaError(f"--rename takes OLD=NEW, found {pair!r}")
         rename[old.rstrip("./")] = new.rstrip("./")
-    expected, other = (
-        tensors_of(read_either(path, progress=_with_progress))
-        for path in (options.expected, options.found)
-    )
+    expected, other = (_read(path)[0] for path in (options.expected, options.found))
     if not expected and not other:
         _warn("neither side holds a tensor, so nothing was compared")
     if unknown := sum(meta.dtype is None for _, meta in expected.items()):
@@ -147,7 +153,7 @@ def _diff(options: argparse.Namespace) -> tuple[str, int]:
         subset=options.subset,
         rename=rename or None,
     )
-    return found._format(None), DIFFERENT if found else SAME
+    return in_full(found), DIFFERENT if found else SAME
 
 
 if __name__ == "__main__":

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from ._build.programs import with_weak_type
-from ._build.storage import to_storage
-from ._build.targets import require_dtype
+from ._build.placing import Target, place
+from ._build.resolving import require_dtype
 from ._meta import dtypes as _dtypes
 from ._meta.errors import MetaError, import_extra
 from ._meta.quant import QuantParams, scale_shape, stored_range
 from ._meta.shapes import Shape, ranked
-from ._meta.tensor import TensorMeta
-from ._meta.tree import TreeMeta, as_metas
+from ._meta.tensor import TensorMeta, is_encoded
+from ._meta.tree import TreeMeta, flat_view, tree_of
+from ._quant.layouts import to_storage
 
 if TYPE_CHECKING:
     from hypothesis import strategies as st
@@ -34,9 +34,21 @@ _PACKED_LAYOUTS = {2: ["NC4"], 4: ["NHWC4", "NC4HW4", "NC8HW8"]}
 
 
 def dtypes(*, kinds: Sequence[str] = _NUMERIC, buildable: bool = True) -> st.SearchStrategy[Any]:
-    """Dtypes of these kinds, of which there are also `"key"`, `"float0"` and `"string"`.
+    """Draws dtypes.
 
-    With `buildable`, only those that JAX can build under the x64 setting at the time of the draw.
+    Args:
+        kinds: Of `"bool"`, `"int"`, `"float"`, `"complex"`, `"key"`, `"float0"` and `"string"`.
+        buildable: Whether to keep to those that JAX can build, under x64 as it is at the draw.
+
+    Returns:
+        A strategy.
+
+    Raises:
+        MetaError: A kind is unknown.
+
+    >>> from hypothesis import find
+    >>> find(jm.strategies.dtypes(kinds=["complex"]), lambda dtype: True)
+    dtype('complex64')
     """
     known = [*_dtypes.BY_NAME.values(), *map(_dtypes.as_dtype, ("key<fry>", "key<rbg>"))]
     if unknown := set(kinds) - {_dtypes.traits(dtype).kind for dtype in known}:
@@ -55,7 +67,22 @@ def shapes(
     max_size: int = 5,
     static: bool = True,
 ) -> st.SearchStrategy[Shape]:
-    """Shapes, scalar and empty ones too. Unless `static`, with names, expressions and `None`."""
+    """Draws shapes, scalar and empty ones too.
+
+    Args:
+        min_rank: The fewest dims.
+        max_rank: The most dims.
+        min_size: The least size of a dim.
+        max_size: The greatest.
+        static: Whether every dim is a size. Otherwise there are names, expressions and `None` too.
+
+    Returns:
+        A strategy.
+
+    >>> from hypothesis import find
+    >>> find(jm.strategies.shapes(min_size=1), lambda shape: len(shape) == 2)
+    (1, 1)
+    """
     dims: st.SearchStrategy[Any] = st.integers(min_size, max_size)
     if not static:
         names = st.sampled_from(_NAMES)
@@ -76,10 +103,21 @@ def tensor_metas(
     quantized: bool = False,
     layouts: bool = False,
 ) -> TensorMeta:
-    """`TensorMeta`s that `zeros` can build, by default.
+    """Draws `TensorMeta`s, by default ones that `zeros` can build.
 
-    With a `mesh` they are sharded over it, with `quantized` they have scales, and with `layouts`
-    those that have dims have a layout.
+    Args:
+        dtypes: A strategy for their dtypes.
+        shapes: A strategy for their shapes.
+        mesh: A mesh to shard them over.
+        quantized: Whether they have scales.
+        layouts: Whether those that have dims have a layout.
+
+    Returns:
+        A strategy.
+
+    >>> from hypothesis import find
+    >>> find(jm.strategies.tensor_metas(), lambda meta: meta.size == 2).shape
+    (2,)
     """
     if quantized and dtypes is None:
         dtypes = st.sampled_from(_STORED_DTYPES)
@@ -146,7 +184,19 @@ def _has_zero(dtype: Any) -> bool:
 def tree_metas(
     leaves: st.SearchStrategy[TensorMeta] | None = None, *, max_leaves: int = 6
 ) -> st.SearchStrategy[TreeMeta]:
-    """`TreeMeta`s of nested dicts, lists and tuples."""
+    """Draws `TreeMeta`s of nested dicts, lists and tuples.
+
+    Args:
+        leaves: A strategy for their tensors.
+        max_leaves: The most tensors in one.
+
+    Returns:
+        A strategy.
+
+    >>> from hypothesis import find
+    >>> len(find(jm.strategies.tree_metas(), lambda tree: len(tree) > 0))
+    1
+    """
 
     def containers(children: st.SearchStrategy[Any]) -> st.SearchStrategy[Any]:
         items = st.lists(children, max_size=3)
@@ -159,10 +209,23 @@ def tree_metas(
 
 @st.composite
 def arrays(draw: st.DrawFn, metas: Any) -> Any:
-    """Arrays that match `metas`, placed as they say, with finite values. Unbound dims are drawn."""
-    tree = as_metas(metas)
-    sizes = st.integers(1, 4)
-    tree = tree.bind({name: draw(sizes) for name in sorted(tree._dim_names())})
+    """Draws arrays that match metas, placed as they say, with finite values.
+
+    Args:
+        metas: A meta or a tree. Sizes are drawn for its unbound dims.
+
+    Returns:
+        A strategy.
+
+    Raises:
+        MetaError: At the draw, a dtype cannot be built.
+
+    >>> from hypothesis import find
+    >>> find(jm.strategies.arrays(jm.TensorMeta(("n",), "int8")), lambda x: len(x) > 1).shape
+    (2,)
+    """
+    flat, sizes = flat_view(metas), st.integers(1, 4)
+    flat = flat_view(tree_of(flat).bind({name: draw(sizes) for name in sorted(flat.dim_names())}))
 
     def draw_array(_: str, meta: TensorMeta) -> Any:
         require_dtype(meta.dtype, "data", "jax")
@@ -174,13 +237,13 @@ def arrays(draw: st.DrawFn, metas: Any) -> Any:
             )
         meta = meta.replace(shape=shape)
         values = _draw_values(draw, meta)
-        if meta._is_encoded:
+        if is_encoded(meta):
             values = to_storage(np, meta, values)
         if _dtypes.traits(meta.dtype).kind in ("string", "float0"):
             return values
-        return jax.device_put(with_weak_type(jax.device_put(values), meta.weak_type), meta.sharding)
+        return place(values, Target(values.shape, meta.dtype, "jax", meta.sharding, meta.weak_type))
 
-    return tree._rebuild(tree._each(draw_array))
+    return flat.rebuild(flat.each(draw_array))
 
 
 def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> Any:
@@ -195,7 +258,7 @@ def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> Any:
     if row.kind == "key":
         impl = _dtypes.key_impl(meta.dtype)
         data = random.integers(2**32, size=(*shape, row.bits // 32), dtype=np.uint32)
-        return jax.random.wrap_key_data(data, impl=impl)
+        return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=impl)
     if row.kind in ("bool", "int"):
         low, high = _dtypes.integer_range(meta.dtype)
         if meta.quant is not None:

@@ -8,8 +8,9 @@ from typing import Any, TypeVar, cast
 from .._meta.errors import MetaError, suggestions
 from .._meta.shapes import as_dim, require_name
 from .._meta.tensor import TensorMeta
-from .._meta.tree import TreeMeta, as_metas
-from .comparison import Comparison, Pattern
+from .._meta.tree import TreeMeta, flat_view, tree_of
+from .._meta.value import altered, per_value
+from .comparison import Comparison, pattern_of
 from .memo import MAX_LEAVES, Memo, signature
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,31 +21,43 @@ _EMPTY = inspect.Parameter.empty
 def check(
     metas: Any, value: Any, *, dims: Mapping[str, Any] | None = None, strict: bool = False
 ) -> dict[str, Any]:
-    """The size of each named dim, if `value` matches `metas`. Otherwise a `MismatchError`.
+    """Holds arrays to their metas. No data moves, and nothing is added to a jitted program.
 
-    `dims` fixes sizes beforehand. `strict` adds what makes `jit` retrace.
+    Args:
+        metas: A meta, or a tree of metas and arrays.
+        value: JAX, NumPy or PyTorch arrays, tracers or metas, at the same paths.
+        dims: Sizes that named dims must have.
+        strict: Whether to compare what makes `jit` retrace too: weak types and containers.
 
-    >>> import numpy as np
-    >>> check(TensorMeta(("batch", 3), "float32"), np.zeros((8, 3), "float32"))
+    Returns:
+        The size of each named dim.
+
+    Raises:
+        MismatchError: Anything disagrees. It lists every mismatch.
+
+    >>> jm.check(jm.TensorMeta(("batch", 3), "float32"), np.zeros((8, 3), "float32"))
     {'batch': 8}
     """
     passed = None
     if dims is None and not strict and type(metas) in _METAS:
-        passed = metas._derived(Pattern).passed
+        passed = pattern_of(metas).passed
         if passed and (sizes := passed.get(signature(value))) is not None:
             return sizes.copy()  # type: ignore[no-any-return]
     comparison = Comparison(dims and _given_sizes(dims), strict)
     comparison.add(metas, value)
     comparison.require()
     if dims:
-        _refuse_typos(dims.keys(), as_metas(metas)._derived(names_in))
+        _refuse_typos(dims.keys(), _names_of(metas) if type(metas) in _METAS else _names_in(metas))
     if passed is not None and comparison.is_repeatable and comparison.total < MAX_LEAVES:
         passed.remember(signature(value), dict(comparison.dims.sizes))
     return comparison.dims.sizes
 
 
-def names_in(metas: TensorMeta | TreeMeta) -> set[str]:
-    return metas._dim_names()
+def _names_in(metas: Any) -> set[str]:
+    return flat_view(metas).dim_names()
+
+
+_names_of = per_value(_names_in)
 
 
 def _refuse_typos(given: Set[str], known: set[str]) -> None:
@@ -72,15 +85,26 @@ def checked(
     dims: Mapping[str, Any] | None = None,
     strict: bool = False,
 ) -> Callable[[F], F]:
-    """A decorator that makes one `check` of a call's arguments, by name, and of its result.
+    """A decorator that makes one `check` of a call's arguments and of its result.
 
-    A parameter whose default is `None` may be `None`.
+    Args:
+        parameters: Metas by parameter name. A parameter whose default is `None` may be `None`.
+        returns: The metas of the result, which share their named dims with the parameters.
+        dims: Sizes that named dims must have.
+        strict: Whether to compare what makes `jit` retrace too: weak types and containers.
 
-    >>> rows = TensorMeta(("n", "d"), "float32")
-    >>> @checked({"x": rows}, returns=TensorMeta(("n",), "float32"))
+    Returns:
+        The decorator. The function that it gives has the same signature.
+
+    Raises:
+        MetaError: A name is no parameter of the function, or no dim of the metas.
+        MismatchError: In a call, an argument or the result disagrees.
+
+    >>> rows = jm.TensorMeta(("n", "d"), "float32")
+    >>> @jm.checked({"x": rows}, returns=jm.TensorMeta(("n",), "float32"))
     ... def row_sums(x):
     ...     return x.sum(axis=1)
-    >>> row_sums(ones(rows.bind(n=2, d=3)))
+    >>> row_sums(jnp.ones((2, 3)))
     Array([3., 3.], dtype=float32)
     """
     if not isinstance(parameters, Mapping):
@@ -91,7 +115,7 @@ def checked(
     result_metas = None if returns is None else _frozen(returns)
     given = dims and _given_sizes(dims)
     for name in given or ():
-        require_name(name, as_metas([*wanted.values(), result_metas])._dim_names())
+        require_name(name, _names_in([*wanted.values(), result_metas]))
 
     def decorate(fn: F) -> F:
         if isinstance(fn, staticmethod | classmethod):
@@ -112,7 +136,7 @@ def checked(
 
 def _frozen(metas: Any) -> Any:
     """`metas` as one value. A lone meta loses its name, since the parameter's is the path."""
-    return metas._with(name=None) if isinstance(metas, TensorMeta) else as_metas(metas)
+    return altered(metas, name=None) if isinstance(metas, TensorMeta) else tree_of(flat_view(metas))
 
 
 class _Guard:

@@ -13,12 +13,13 @@ from .._meta.dtypes import traits
 from .._meta.errors import MetaError, MismatchError, suggestions
 from .._meta.paths import as_strings, join, matches
 from .._meta.tensor import TensorMeta
-from .._meta.tree import TreeMeta, as_metas
+from .._meta.tree import TreeMeta, flat_view, tree_of
+from .._meta.value import altered, per_value
 from .dims import Dims
 from .fields import differences, same_placement
 from .memo import Memo, flatten
 from .pairing import Leaf, Side, container_differences, file_spelling, pairs, renamed, side_of
-from .report import FIELDS, Diff, Mismatch, contrast
+from .report import FIELDS, Diff, Mismatch, contrast, worded_diff
 
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 _weak_type = operator.attrgetter("weak_type")
@@ -28,16 +29,16 @@ class Pattern:
     """Metas, laid out so that agreeing arrays in the same structure are recognized at C speed."""
 
     def __init__(self, metas: TensorMeta | TreeMeta) -> None:
-        tree = as_metas(metas)
+        flat = flat_view(metas)
         self.passed = Memo()
-        self.treedef, self.paths = tree._treedef, tree._paths
-        self.positions = tree._positions
-        self.carried = sorted(set(range(len(tree._leaves))) - set(self.positions))
-        self.dtypes = [meta.dtype for meta in tree._metas]
-        self.shapes = [meta.storage_shape for meta in tree._metas]
-        self.weak_types = [meta.weak_type for meta in tree._metas]
-        self.open = [i for i, meta in enumerate(tree._metas) if not meta.is_static]
-        self.placed = [(i, m.sharding) for i, m in enumerate(tree._metas) if m.sharding is not None]
+        self.treedef, self.paths = flat.structure, flat.paths
+        self.positions = flat.positions
+        self.carried = sorted(set(range(len(flat.leaves))) - set(self.positions))
+        self.dtypes = [meta.dtype for meta in flat.metas]
+        self.shapes = [meta.storage_shape for meta in flat.metas]
+        self.weak_types = [meta.weak_type for meta in flat.metas]
+        self.open = [i for i, meta in enumerate(flat.metas) if not meta.is_static]
+        self.placed = [(i, m.sharding) for i, m in enumerate(flat.metas) if m.sharding is not None]
 
     def recognizes(self, value: Any, dims: Dims, prefix: str, strict: bool) -> bool:
         """Whether `value` plainly agrees in all but its open shapes, which `dims` then matches."""
@@ -69,6 +70,9 @@ class Pattern:
         return True
 
 
+pattern_of = per_value(Pattern)
+
+
 class Comparison:
     """Gathers the mismatches of one or more pairs of trees, which share their named dims."""
 
@@ -90,7 +94,7 @@ class Comparison:
 
     def add(self, metas: Any, value: Any, prefix: str = "") -> None:
         if type(metas) is TreeMeta or type(metas) is TensorMeta:
-            pattern = metas._derived(Pattern)
+            pattern = pattern_of(metas)
             if pattern.recognizes(value, self.dims, prefix, self.strict):
                 self.total += len(pattern.paths)
                 if pattern.placed or pattern.carried:
@@ -135,8 +139,7 @@ class Comparison:
     def result(self) -> Diff:
         self.dims.settle()
         found = [*self.dims.mismatches(), *self.found]
-        wordings = {index: text for index, (_, text) in enumerate(found) if text}
-        return Diff((mismatch for mismatch, _ in found), _total=self.total, _wordings=wordings)
+        return worded_diff(found, self.total)
 
     def require(self, heading: str = "") -> None:
         """Raises all the mismatches so far, if there are any."""
@@ -176,13 +179,13 @@ def _as_stored(meta: TensorMeta, other: Leaf) -> TensorMeta:
     if not is_key or not isinstance(other.value, TensorMeta) or other.value.dtype != np.uint32:
         return meta
     shape = (*((...,) if meta.shape is None else meta.shape), meta.dtype.itemsize // 4)
-    return meta._with(shape=shape, dtype=other.value.dtype, layout=None)
+    return altered(meta, shape=shape, dtype=other.value.dtype, layout=None)
 
 
 def side_of_metas(metas: Any) -> Side:
-    side = side_of(as_metas(metas) if isinstance(metas, TensorMeta) else metas)
+    side = side_of(tree_of(flat_view(metas)) if isinstance(metas, TensorMeta) else metas)
     if side.treedef.num_nodes == side.treedef.num_leaves == 1 or type(metas) in (tuple, list):
-        as_metas(metas)  # refuses a file's name, or a bare shape
+        flat_view(metas)  # refuses a file's name, or a bare shape
     return side
 
 
@@ -196,12 +199,25 @@ def diff(
     subset: bool = False,
     rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
 ) -> Diff:
-    """Every way in which `found` departs from `expected`. Each is metas, arrays or a tree of them.
+    """Every way in which one tree departs from another.
 
-    `strict` adds what makes `jit` retrace. `ignore` lists fields and `skip` path globs. `subset`
-    allows extra leaves in `found`, and `rename` changes its paths, or drops one by giving `None`.
+    Args:
+        expected: Metas, arrays or a tree of them.
+        found: The same.
+        strict: Whether to compare what makes `jit` retrace too: weak types and containers.
+        ignore: Fields to leave out, such as `"sharding"`.
+        skip: Globs of paths to leave out.
+        subset: Whether `found` may have extra leaves.
+        rename: Changes the paths of `found`: a mapping of paths or prefixes, or a function. `None`
+            drops a leaf.
 
-    >>> diff({"w": TensorMeta((2, 20), "float32")}, {"w": np.zeros((2, 10), "float32")})
+    Returns:
+        A `Diff`, which is empty if all agrees.
+
+    Raises:
+        MetaError: `ignore` names no field, or two leaves have one path.
+
+    >>> jm.diff({"w": jm.TensorMeta((2, 20), "float32")}, {"w": np.zeros((2, 10), "float32")})
     the tensor does not match
       w  shape  expected [2,20], found [2,10]
     """

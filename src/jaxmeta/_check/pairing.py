@@ -11,7 +11,8 @@ from .._meta.containers import require_no_hidden_tensors
 from .._meta.errors import MetaError, located
 from .._meta.paths import flatten_with_paths, join, path_text
 from .._meta.tensor import TensorMeta, meta_of
-from .._meta.tree import TreeMeta, collision, is_value
+from .._meta.tree import TreeMeta, collision, flat_view
+from .._meta.value import is_value
 
 
 class Leaf(NamedTuple):
@@ -45,8 +46,9 @@ class Side(NamedTuple):
 
 def side_of(tree: Any) -> Side:
     if isinstance(tree, TreeMeta):
-        leaves = map(_leaf, tree._leaf_paths, tree._leaves, itertools.repeat(False))
-        return Side(list(leaves), tree._treedef)
+        flat = flat_view(tree)
+        leaves = map(_leaf, flat.leaf_paths, flat.leaves, itertools.repeat(False))
+        return Side(list(leaves), flat.structure)
     paths, values, treedef = flatten_with_paths(tree, is_value)
     require_no_hidden_tensors(paths, values)
     if not any(isinstance(value, TreeMeta) for value in values):

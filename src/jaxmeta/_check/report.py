@@ -1,13 +1,15 @@
 """`Mismatch` and `Diff`: what a comparison found, and how it reads."""
 
 import collections
-from collections.abc import Iterable, Mapping
+import types
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from .._meta.dtypes import dtype_name
+from .._meta.dtypes import dtype_name, unpickled_dtype
 from .._meta.errors import printable
 from .._meta.placement import format_sharding, portable
 from .._meta.shapes import format_shape
+from .._meta.value import altered
 
 FIELDS = (
     "missing",
@@ -26,7 +28,17 @@ _WIDEST_ALIGNED_PATH = 60
 
 
 class Mismatch(NamedTuple):
-    """One disagreement. For `missing` and `extra`, one side is a meta and the other is `None`."""
+    """One disagreement.
+
+    Args:
+        path: The tensor's path.
+        field: What disagrees, such as `"shape"`, `"dtype"`, `"missing"` or `"extra"`.
+        expected: That field on the expected side. For `missing` it is the meta, for `extra` `None`.
+        found: The same on the found side.
+
+    >>> jm.diff({"w": np.zeros(2)}, {"w": np.zeros(3)})[0]
+    Mismatch(path='w', field='shape', expected=(2,), found=(3,))
+    """
 
     path: str
     field: str
@@ -41,9 +53,9 @@ def contrast(mismatch: Mismatch, note: str = "") -> str:
     """Both sides in words."""
     _, field, expected, found = mismatch
     if field == "missing":
-        text = f"expected {expected._with(name=None)}"
+        text = f"expected {altered(expected, name=None)}"
     elif field == "extra":
-        text = f"found {found._with(name=None)}"
+        text = f"found {altered(found, name=None)}"
     else:
         show = _FORMATS.get(field, str)
         text = f"expected {show(expected)}, found {show(found)}"
@@ -55,22 +67,21 @@ def _place(mismatch: Mismatch) -> str:
 
 
 class Diff(tuple[Mismatch, ...]):
-    """Every `Mismatch` of a comparison. It is empty, and so false, when all agrees."""
+    """A tuple of every `Mismatch` of a comparison, which prints as a report.
 
-    _total: int
-    _wordings: Mapping[int, str]
+    Args:
+        mismatches: What it holds. With none it is false.
 
-    def __new__(
-        cls,
-        mismatches: Iterable[Mismatch] = (),
-        /,
-        *,
-        _total: int = 0,
-        _wordings: Mapping[int, str] | None = None,
-    ) -> Self:
-        self = super().__new__(cls, mismatches)
-        self._total, self._wordings = _total, _wordings or {}
-        return self
+    >>> [mismatch.field for mismatch in jm.diff({"a": np.zeros(2)}, {"b": np.zeros(2)})]
+    ['missing', 'extra']
+    """
+
+    # Stored pickles set these two by name.
+    _total: int = 0
+    _wordings: Mapping[int, str] = types.MappingProxyType({})
+
+    def __new__(cls, mismatches: Iterable[Mismatch] = (), /) -> Self:
+        return super().__new__(cls, mismatches)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Devices cannot be pickled, and an error must be able to leave a worker process.
@@ -82,6 +93,12 @@ class Diff(tuple[Mismatch, ...]):
             for m in self
         ]
         return Diff, (mismatches,), {"_total": self._total, "_wordings": wordings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for mismatch in self:
+            for side in mismatch[2:] if mismatch.field == "dtype" else ():
+                unpickled_dtype(side)
 
     def __repr__(self) -> str:
         return self._format(_LINES_SHOWN)
@@ -111,3 +128,16 @@ class Diff(tuple[Mismatch, ...]):
             return "the tensor does not match"
         verb = "does" if count == 1 else "do"
         return f"{count:,} of {max(self._total, count):,} tensors {verb} not match"
+
+
+def worded_diff(found: Sequence[tuple[Mismatch, str]], total: int) -> Diff:
+    """The `Diff` of a comparison of `total` tensors. A mismatch with no words gets the usual."""
+    diff = Diff(mismatch for mismatch, _ in found)
+    diff._total = total
+    diff._wordings = {index: text for index, (_, text) in enumerate(found) if text}
+    return diff
+
+
+def in_full(diff: Diff) -> str:
+    """The report, with no line left out."""
+    return diff._format(None)

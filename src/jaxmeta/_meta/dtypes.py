@@ -72,6 +72,7 @@ BY_NAME: dict[str, DType] = {
 }
 _TRAITS = {BY_NAME[row.name]: row for row in _TABLE if row.name in BY_NAME}
 _INTERNED = {dtype: dtype for dtype in _TRAITS}
+_STATES = {dtype.type: dtype.__reduce__()[2] for dtype in _TRAITS if dtype.isbuiltin == 2}
 BY_ONNX = {row.onnx: dtype for dtype, row in _TRAITS.items() if row.onnx}
 BY_SAFETENSORS = {row.safetensors: dtype for dtype, row in _TRAITS.items() if row.safetensors}
 
@@ -121,9 +122,18 @@ _AMBIGUOUS = {
 
 
 def as_dtype(x: Any) -> DType:
-    """The dtype of a name, a type, an ONNX code, an array or a meta.
+    """The dtype that something stands for.
 
-    >>> as_dtype("BF16"), as_dtype("torch.float16"), as_dtype("<f4")
+    Args:
+        x: A name in any library's spelling, a type, an ONNX code, an array or a meta.
+
+    Returns:
+        A NumPy dtype, or JAX's dtype of PRNG keys.
+
+    Raises:
+        MetaError: The name is unknown, or ambiguous as `"i8"` is, or JAX has no such dtype.
+
+    >>> jm.as_dtype("BF16"), jm.as_dtype("torch.float16"), jm.as_dtype("<f4")
     (dtype(bfloat16), dtype('float16'), dtype('float32'))
     """
     if isinstance(x, np.dtype):
@@ -150,9 +160,19 @@ def as_dtype(x: Any) -> DType:
 
 
 def convert_dtype(x: Any, to: str) -> Any:
-    """The dtype of `x` as `"numpy"`, `"torch"`, `"onnx"` or `"safetensors"` spells it.
+    """A dtype as another library spells it.
 
-    >>> convert_dtype("bf16", "onnx"), convert_dtype("bf16", "safetensors")
+    Args:
+        x: Anything that `as_dtype` takes.
+        to: `"numpy"`, `"torch"`, `"onnx"` or `"safetensors"`.
+
+    Returns:
+        That library's dtype, ONNX's code, or safetensors' name.
+
+    Raises:
+        MetaError: That library has no such dtype.
+
+    >>> jm.convert_dtype("bf16", "onnx"), jm.convert_dtype("bf16", "safetensors")
     (16, 'BF16')
     """
     dtype = as_dtype(x)
@@ -205,6 +225,28 @@ def require_held(dtype: DType) -> None:
             f"JAX would narrow {dtype} to {held}, as jax_enable_x64 is off; "
             "turn it on, or narrow the meta yourself with .canonical()"
         )
+
+
+def require_buildable(dtype: DType) -> None:
+    """Refuses a dtype that JAX cannot make an array of."""
+    if not traits(dtype).buildable:
+        raise MetaError(f"XLA cannot build {dtype_name(dtype)}; use xp=numpy, or a wider dtype")
+    require_held(dtype)
+
+
+def pickled_dtype(dtype: DType) -> Any:
+    """The name, where there is one. Other libraries' own pickles do not outlive their releases."""
+    name = dtype_name(dtype)
+    return name if name in BY_NAME or name in _KEY_IMPLS else dtype
+
+
+def unpickled_dtype(found: Any) -> DType:
+    """The dtype that a pickle held, by its name or as an object."""
+    if isinstance(found, np.dtype) and found.type in _STATES:
+        # Unpickling writes the flags of the ml_dtypes that made the pickle into the one shared
+        # dtype, which then no table finds, JAX's included.
+        found.__setstate__(_STATES[found.type])  # type: ignore[attr-defined]
+    return None if found is None else as_dtype(found)
 
 
 def packed_bytes(count: int, dtype: DType) -> int:

@@ -8,11 +8,31 @@ from typing import Any
 
 
 class MetaError(ValueError):
-    """A description is invalid, or cannot be used as asked."""
+    """A description is invalid, or cannot be used as asked. All of jaxmeta's errors are under it.
+
+    >>> jm.TensorMeta((-2,), "float32")
+    Traceback (most recent call last):
+    jaxmeta.MetaError: a dim cannot be negative, found -2; None or -1 is an unknown dim
+    """
+
+    __module__ = "jaxmeta"
 
 
 class MismatchError(MetaError):
-    """Values disagree with their metas. `diff` holds every mismatch."""
+    """Values disagree with their metas.
+
+    Args:
+        message: The report.
+        diff: Every `Mismatch`, which the attribute `diff` then holds.
+
+    >>> try:
+    ...     jm.check(jm.TensorMeta((2,), "int32"), jnp.ones(3, "int32"))
+    ... except jm.MismatchError as error:
+    ...     print(error.diff[0].found)
+    (3,)
+    """
+
+    __module__ = "jaxmeta"
 
     def __init__(self, message: str, diff: Sequence[Any] = ()) -> None:
         super().__init__(message)
@@ -20,18 +40,40 @@ class MismatchError(MetaError):
 
 
 class ReadError(MetaError):
-    """A file or a JSON text cannot be read."""
+    """A file or a JSON text cannot be read. The message names the file and the cause.
+
+    >>> jm.read("absent.npz")
+    Traceback (most recent call last):
+    jaxmeta.ReadError: cannot read absent.npz: No such file or directory
+    """
+
+    __module__ = "jaxmeta"
 
 
-class MissingExtraError(MetaError, ImportError):
+class _AlsoBuiltIn(MetaError):
+    """A `MetaError` that is one of Python's errors too. Tracebacks give the name that is public."""
+
+    def __init_subclass__(cls) -> None:
+        cls.__module__, cls.__qualname__ = "jaxmeta", "MetaError"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self).__name__, self.args)
+
+
+class MissingExtraError(_AlsoBuiltIn, ImportError):
     """An optional dependency is not installed."""
 
+    __str__ = MetaError.__str__
 
-class UnknownNameError(MetaError, KeyError):
+
+class UnknownNameError(_AlsoBuiltIn, KeyError):
     """A look-up failed. It is a `KeyError` too, as subscripting leads callers to expect."""
 
-    def __str__(self) -> str:
-        return str(self.args[0])
+    __str__ = MetaError.__str__
+
+
+def _unpickle(name: str, args: tuple[Any, ...]) -> Exception:
+    return next(cls for cls in _AlsoBuiltIn.__subclasses__() if cls.__name__ == name)(*args)
 
 
 def printable(text: str) -> str:

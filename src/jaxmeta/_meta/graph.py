@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -12,51 +11,39 @@ import jax
 from .errors import MetaError, UnknownNameError, printable, suggestions
 from .shapes import as_int
 from .tensor import TensorMeta
-from .tree import TreeMeta, as_tree
-from .value import Value, assemble
+from .tree import TreeMeta, as_tree, flat_view
+from .value import CHILD, Record, per_value
 
 T = TypeVar("T")
 
 
-class _Record(Value):
-    """A dataclass whose `_CHILDREN` may hold scales, and whose `_STATIC` fields hold none."""
-
-    _CHILDREN: tuple[str, ...]
-    _STATIC: tuple[str, ...]
-
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        keyed = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._CHILDREN]
-        return keyed, tuple(getattr(self, name) for name in self._STATIC)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> Any:
-        names = (*cls._CHILDREN, *cls._STATIC)
-        return assemble(cls, **dict(zip(names, (*children, *static), strict=True)))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        keyed, static = self.tree_flatten_with_keys()
-        return self.tree_unflatten, (static, [child for _, child in keyed])
-
-
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False)
-class OperationMeta(_Record):
-    """One operation. Parameters count as inputs, and an omitted optional tensor is `None`.
+class OperationMeta(Record):
+    """One operation of a graph.
 
-    >>> x = TensorMeta((2,), "float32", name="x")
-    >>> print(OperationMeta([x], [x.replace(name="y")], name="act", type="Relu", order=0))
+    Args:
+        inputs: Its input tensors, parameters included. An omitted optional one is `None`.
+        outputs: Its output tensors, likewise.
+        name: Its name, which no other operation in the graph has.
+        type: What it does, such as `"Relu"`.
+        order: Its place in executing order.
+        subgraphs: The bodies of a loop, a branch or a call.
+
+    Raises:
+        TypeError: An input or an output is no `TensorMeta`.
+
+    >>> x = jm.TensorMeta((2,), "float32", name="x")
+    >>> print(jm.OperationMeta([x], [x.replace(name="y")], name="act", type="Relu", order=0))
     0 act = Relu(x: float32[2]) -> (y: float32[2])
     """
 
-    inputs: tuple[TensorMeta | None, ...]
-    outputs: tuple[TensorMeta | None, ...]
+    inputs: tuple[TensorMeta | None, ...] = dataclasses.field(metadata=CHILD)
+    outputs: tuple[TensorMeta | None, ...] = dataclasses.field(metadata=CHILD)
     name: str
     type: str
     order: int
-    subgraphs: tuple[GraphMeta, ...] = ()
-
-    _CHILDREN = ("inputs", "outputs", "subgraphs")
-    _STATIC = ("name", "type", "order")
+    subgraphs: tuple[GraphMeta, ...] = dataclasses.field(default=(), metadata=CHILD)
 
     def __init__(
         self,
@@ -81,12 +68,20 @@ class OperationMeta(_Record):
 
     @property
     def num_inputs(self) -> int:
-        """The number of inputs, omitted ones included."""
+        """The number of inputs, omitted ones included.
+
+        >>> jm.trace(lambda x: x + x, jnp.ones(2)).operations[0].num_inputs
+        2
+        """
         return len(self.inputs)
 
     @property
     def num_outputs(self) -> int:
-        """The number of outputs, omitted ones included."""
+        """The number of outputs, omitted ones included.
+
+        >>> jm.trace(lambda x: x + x, jnp.ones(2)).operations[0].num_outputs
+        1
+        """
         return len(self.outputs)
 
     def __str__(self) -> str:
@@ -96,17 +91,29 @@ class OperationMeta(_Record):
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
-class GraphMeta(_Record):
-    """A model's inputs, outputs and constants, and its operations in executing order."""
+class GraphMeta(Record):
+    """A model's operations, with its inputs, outputs and constants.
 
-    inputs: TreeMeta
-    outputs: TreeMeta
-    operations: tuple[OperationMeta, ...]
-    constants: TreeMeta
+    Args:
+        inputs: A meta or a tree, which is kept as a `TreeMeta`.
+        outputs: The same.
+        operations: `OperationMeta`s, which are kept in executing order.
+        constants: A tree of the weights and other constants.
+        name: The model's name.
+
+    Raises:
+        MetaError: Two operations have one name.
+
+    >>> x, y = (jm.TensorMeta((2,), "float32", name=name) for name in "xy")
+    >>> jm.GraphMeta([x], [y], [jm.OperationMeta([x], [y], name="act", type="Relu", order=0)])
+    GraphMeta(inputs: 1, outputs: 1, constants: 0, operations: 1)
+    """
+
+    inputs: TreeMeta = dataclasses.field(metadata=CHILD)
+    outputs: TreeMeta = dataclasses.field(metadata=CHILD)
+    operations: tuple[OperationMeta, ...] = dataclasses.field(metadata=CHILD)
+    constants: TreeMeta = dataclasses.field(metadata=CHILD)
     name: str | None = None
-
-    _CHILDREN = ("inputs", "outputs", "operations", "constants")
-    _STATIC = ("name",)
 
     def __init__(
         self,
@@ -133,16 +140,41 @@ class GraphMeta(_Record):
         )
 
     def operation(self, name: str) -> OperationMeta:
-        """The operation of this name, here or in a subgraph."""
-        return _look_up(self._operations, name, "operation")
+        """Finds an operation, in constant time.
+
+        Args:
+            name: Its name, here or in a subgraph.
+
+        Returns:
+            Its `OperationMeta`.
+
+        Raises:
+            MetaError: There is none. The error is a `KeyError` too.
+
+        >>> jm.trace(lambda x: -x, jnp.ones(2)).operation("neg").order
+        0
+        """
+        return _look_up(_operations_by_name(self), name, "operation")
 
     def tensor(self, name: str) -> TensorMeta:
-        """The tensor of this name, or of this path among the inputs or outputs.
+        """Finds a tensor, in constant time.
 
-        An operation's name stands for its first output, as `"op"` does for `"op:0"`.
+        Args:
+            name: Its name, or its path among the inputs or outputs. An operation's name stands for
+                its first output, as `"op"` does for `"op:0"`.
+
+        Returns:
+            Its `TensorMeta`.
+
+        Raises:
+            MetaError: There is none. The error is a `KeyError` too.
+
+        >>> print(jm.trace(lambda x: -x, jnp.ones(2)).tensor("neg"))
+        neg:0: float32[2]
         """
-        is_short = name not in self._tensors and f"{name}:0" in self._tensors
-        return _look_up(self._tensors, f"{name}:0" if is_short else name, "tensor")
+        tensors = _tensors_by_name(self)
+        is_short = name not in tensors and f"{name}:0" in tensors
+        return _look_up(tensors, f"{name}:0" if is_short else name, "tensor")
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f"{self.name!r}, "
@@ -150,34 +182,38 @@ class GraphMeta(_Record):
         return f"GraphMeta({name}{', '.join(f'{p}: {len(getattr(self, p)):,}' for p in parts)})"
 
     def __hash__(self) -> int:
-        return self._hash
+        return _hash_of(self)
 
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash((self.inputs, self.outputs, self.operations, self.constants, self.name))
 
-    def _graphs(self) -> Iterator[GraphMeta]:
-        """This graph and all below it, the outer ones last, so that their names prevail."""
-        levels = [[self]]
-        while levels[-1]:
-            below = (g for graph in levels[-1] for op in graph.operations for g in op.subgraphs)
-            levels.append(list({id(graph): graph for graph in below}.values()))
-        return (graph for level in reversed(levels) for graph in reversed(level))
+@per_value
+def _hash_of(graph: GraphMeta) -> int:
+    return hash(tuple(getattr(graph, field.name) for field in dataclasses.fields(graph)))
 
-    @functools.cached_property
-    def _operations(self) -> dict[str, OperationMeta]:
-        return {op.name: op for graph in self._graphs() for op in graph.operations}
 
-    @functools.cached_property
-    def _tensors(self) -> dict[str, TensorMeta]:
-        found: dict[str, TensorMeta] = {}
-        for graph in self._graphs():
-            trees = (graph.outputs, graph.constants, graph.inputs)
-            found.update(item for tree in trees for item in tree.items() if item[0])
-            used = (meta for op in graph.operations for meta in (*op.inputs, *op.outputs))
-            for metas in (used, *(tree._metas for tree in trees)):
-                found.update((meta.name, meta) for meta in metas if meta and meta.name)
-        return found
+def _graphs_in(root: GraphMeta) -> Iterator[GraphMeta]:
+    """A graph and all below it, the outer ones last, so that their names prevail."""
+    levels = [[root]]
+    while levels[-1]:
+        below = (g for graph in levels[-1] for op in graph.operations for g in op.subgraphs)
+        levels.append(list({id(graph): graph for graph in below}.values()))
+    return (graph for level in reversed(levels) for graph in reversed(level))
+
+
+@per_value
+def _operations_by_name(root: GraphMeta) -> dict[str, OperationMeta]:
+    return {op.name: op for graph in _graphs_in(root) for op in graph.operations}
+
+
+@per_value
+def _tensors_by_name(root: GraphMeta) -> dict[str, TensorMeta]:
+    found: dict[str, TensorMeta] = {}
+    for graph in _graphs_in(root):
+        trees = (graph.outputs, graph.constants, graph.inputs)
+        found.update(item for tree in trees for item in tree.items() if item[0])
+        used = (meta for op in graph.operations for meta in (*op.inputs, *op.outputs))
+        for metas in (used, *(flat_view(tree).metas for tree in trees)):
+            found.update((meta.name, meta) for meta in metas if meta and meta.name)
+    return found
 
 
 def _tuple_of(kind: Any, items: Any, label: str) -> tuple[Any, ...]:

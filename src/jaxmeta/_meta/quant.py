@@ -10,30 +10,40 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from .dtypes import DType, as_dtype, dtype_name, integer_range, traits
+from .described import Described
+from .dtypes import DType, as_dtype, dtype_name, integer_range, traits, unpickled_dtype
 from .errors import MetaError
 from .shapes import Shape, as_int, as_shape, count_blocks, format_shape
-from .value import Described, Value, assemble
+from .value import CHILD, Record, changed_fields, static_fields
 
 _ROUNDINGS = ("half_even", "half_away")
-_STATIC_FIELDS = ("bits", "axis", "block_size", "narrow", "rounding")
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
-class QuantParams(Value):
-    """real = (stored - zero_point) * scale, where the stored type is the meta's dtype.
+class QuantParams(Record):
+    """How stored values map to real ones: real = (stored - zero_point) * scale.
 
-    `axis` is the axis, or tuple of axes, that the scale varies along, and the scale has one dim
-    for each. With `block_size`, those axes are cut into blocks and the scale has the tensor's
-    rank. `scale` and `zero_point` may be `TensorMeta`s, which describe values yet to come.
+    The stored type is the dtype of the `TensorMeta` that holds these.
 
-    >>> QuantParams([0.5, 0.25], axis=0)
+    Args:
+        scale: Positive numbers, or a `TensorMeta` that describes values yet to come.
+        zero_point: One value, or as many as the scale has, or a `TensorMeta`.
+        bits: How many of an integer's bits are used.
+        axis: The axis or axes that the scale varies along. The scale has one dim for each.
+        block_size: Cuts those axes into blocks. The scale then has the tensor's rank.
+        narrow: Whether the least integer is left out, so that the range is symmetric.
+        rounding: `"half_even"` or `"half_away"`.
+
+    Raises:
+        MetaError: A scale is not positive and finite, or the shapes and the axes disagree.
+
+    >>> jm.QuantParams([0.5, 0.25], axis=0)
     QuantParams([0.5, 0.25], axis=0)
     """
 
-    scale: Any
-    zero_point: Any = 0
+    scale: Any = dataclasses.field(metadata=CHILD)
+    zero_point: Any = dataclasses.field(default=0, metadata=CHILD)
     bits: int | None = None
     axis: int | tuple[int, ...] | None = None
     block_size: int | tuple[int, ...] | None = None
@@ -78,42 +88,34 @@ class QuantParams(Value):
         if not isinstance(other, QuantParams):
             return NotImplemented
         return (
-            self._static == other._static
+            static_fields(self) == static_fields(other)
             and getattr(self.scale, "dtype", None) == getattr(other.scale, "dtype", None)
             and same_values(self.scale, other.scale)
             and same_values(self.zero_point, other.zero_point)
         )
 
     def __hash__(self) -> int:
-        return hash(self._static)
+        return hash(static_fields(self))
 
     def __repr__(self) -> str:
         shown = [_format_values(self.scale)]
         if not is_plain_zero(self.zero_point):
             shown.append(_format_values(self.zero_point))
-        return f"QuantParams({', '.join(shown + self._changed_fields(_STATIC_FIELDS))})"
+        options = changed_fields(self).items()
+        shown += [f"{name}={value!r}" for name, value in options if name != "zero_point"]
+        return f"QuantParams({', '.join(shown)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        values = jax.device_get((self.scale, self.zero_point))
-        return _unpickle, (self._static, values)
-
-    @property
-    def _static(self) -> tuple[Any, ...]:
-        return self.bits, self.axis, self.block_size, self.narrow, self.rounding
-
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        key = jax.tree_util.GetAttrKey
-        return ((key("scale"), self.scale), (key("zero_point"), self.zero_point)), self._static
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> QuantParams:
-        scale, zero_point = children
-        fields = dict(zip(_STATIC_FIELDS, static, strict=True))
-        return assemble(cls, scale=scale, zero_point=zero_point, **fields)
+        return _unpickle, (static_fields(self), jax.device_get((self.scale, self.zero_point)))
 
 
 def _unpickle(static: Any, values: Any) -> QuantParams:
-    return QuantParams.tree_unflatten(static, jax.tree.map(_read_only, values))
+    # Stored pickles name this function.
+    def mended(array: Any) -> Any:
+        unpickled_dtype(np.asarray(array).dtype)
+        return _read_only(array)
+
+    return QuantParams.tree_unflatten(static, jax.tree.map(mended, values))
 
 
 def as_axes(axis: Any, block_size: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -222,17 +224,16 @@ def batched_quant(quant: QuantParams, count: int) -> QuantParams:
     return map_values(quant, widen, axis=axes)
 
 
-def transposed_quant(quant: QuantParams, order: tuple[int, ...]) -> QuantParams:
+def transposed_quant(
+    quant: QuantParams, order: tuple[int, ...], transposed: Callable[[Any, Any], Any]
+) -> QuantParams:
     """`quant` for the tensor whose axis i is this one's axis `order[i]`."""
     if quant.axis is None:
         return quant
 
     def transpose(values: Any) -> Any:
-        if quant.block_size is None or values.shape == ():
-            return values
-        return (
-            values._transposed(order) if isinstance(values, Described) else values.transpose(order)
-        )
+        is_like_tensor = quant.block_size is not None and values.shape != ()
+        return transposed(values, order) if is_like_tensor else values
 
     # An axis that counts from the end still does, so that a round trip gives an equal meta.
     rank = len(order)

@@ -1,13 +1,12 @@
 """`shard`: choosing each tensor's partition spec from rules, named dims and FSDP."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from .described import Described
 from .dtypes import STRING, packed_bytes
 from .errors import MetaError, format_bytes, suggestions
 from .paths import as_strings, matches
@@ -22,11 +21,9 @@ from .placement import (
 )
 from .quant import blocks_by_axis, map_values
 from .shapes import as_dim, as_int, format_shape, ranked
-from .value import Described
+from .value import altered
 
-if TYPE_CHECKING:
-    from .tensor import TensorMeta
-
+Meta = TypeVar("Meta", bound=Described)
 Rules = Iterable[tuple[str, PartitionSpec]] | Mapping[str, PartitionSpec]
 Axes = Mapping[str, str | Sequence[str] | None]
 MAX_REPLICATED = 2**22
@@ -61,9 +58,9 @@ class Sharder:
         self.axes = {as_dim(dim): self._mesh_axes(to or ()) for dim, to in (axes or {}).items()}
         self.fsdp = self._mesh_axes(fsdp or ())
         self.max_replicated = as_int(max_replicated, "max_replicated is a number of bytes")
-        self.done: dict[tuple[int, int | None], TensorMeta] = {}
+        self.done: dict[tuple[int, int | None], Any] = {}
 
-    def require_used(self, paths: Sequence[str], metas: Sequence[TensorMeta]) -> None:
+    def require_used(self, paths: Sequence[str], metas: Sequence[Described]) -> None:
         """Refuses a rule or a name that applies nowhere, as a typo would leave tensors whole."""
         for glob, _ in self.rules:
             if not any(matches(glob, path) for path in paths):
@@ -83,14 +80,15 @@ class Sharder:
                 + suggestions(str(name), dims)
             )
 
-    def apply(self, path: str, meta: TensorMeta) -> TensorMeta:
+    def apply(self, path: str, meta: Meta) -> Meta:
         rule = next((i for i, (glob, _) in enumerate(self.rules) if matches(glob, path)), None)
         key = id(meta), rule
         if key not in self.done:
             self.done[key] = self._shard(meta, None if rule is None else self.rules[rule][1])
-        return self.done[key]
+        placed: Meta = self.done[key]
+        return placed
 
-    def _shard(self, meta: TensorMeta, rule: PartitionSpec | None) -> TensorMeta:
+    def _shard(self, meta: Meta, rule: PartitionSpec | None) -> Meta:
         if meta.dtype is STRING:
             return meta
         require_whole_values(meta.sharding if rule is None else rule)
@@ -108,7 +106,7 @@ class Sharder:
         quant = meta.quant and map_values(meta.quant, lambda x: self._follow(x, meta, splits))
         return meta.replace(sharding=self._sharding(meta, splits), quant=quant)
 
-    def _base(self, meta: TensorMeta) -> Splits:
+    def _base(self, meta: Described) -> Splits:
         shape = meta.shape or ()
         named = [i for i, dim in enumerate(shape) if dim in self.axes]
         if named:
@@ -117,7 +115,7 @@ class Sharder:
             return splits_of(self.axes.get(dim, ()) for dim in shape)
         return splits_of(meta.sharding.spec) if isinstance(meta.sharding, NamedSharding) else ()
 
-    def _with_fsdp(self, meta: TensorMeta, splits: Splits) -> Splits:
+    def _with_fsdp(self, meta: Described, splits: Splits) -> Splits:
         free = tuple(axis for axis in self.fsdp if not any(axis in axes for axes in splits))
         if not free:
             return splits
@@ -136,7 +134,7 @@ class Sharder:
             padded[max(fitting, key=shape.__getitem__)] = free
         elif (nbytes := _least_bytes(meta)) > self.max_replicated:
             raise MetaError(
-                f"fsdp cannot split {meta._with(name=None)} {ways} ways, and its "
+                f"fsdp cannot split {altered(meta, name=None)} {ways} ways, and its "
                 f"{format_bytes(nbytes)} exceed max_replicated; pad a dim, "
                 "give it the rule P(), or raise max_replicated"
             )
@@ -176,7 +174,7 @@ class Sharder:
         return axes
 
 
-def _least_bytes(meta: TensorMeta) -> int:
+def _least_bytes(meta: Described) -> int:
     """The tensor's bytes, with each unbound dim as 1."""
     if meta.dtype is None:
         return 0

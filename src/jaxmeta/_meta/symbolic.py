@@ -6,7 +6,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterator, Set
-from typing import Any
+from typing import Any, overload
 
 import jax
 
@@ -14,7 +14,7 @@ from .errors import MetaError
 from .expressions import parse
 from .shapes import UNKNOWN_PREFIX, Shape, dim_names, ranked, static
 from .tensor import TensorMeta
-from .tree import as_metas
+from .tree import flat_view
 
 _unknown_numbers = itertools.count()
 _scope_lock = threading.Lock()
@@ -22,14 +22,27 @@ _scopes: weakref.WeakValueDictionary[None, Any] = weakref.WeakValueDictionary()
 _traced_names = contextvars.ContextVar[Set[str]]("traced_names", default=frozenset())
 
 
+@overload
+def abstract(metas: TensorMeta) -> jax.ShapeDtypeStruct: ...
+@overload
+def abstract(metas: object) -> Any: ...
 def abstract(metas: Any) -> Any:
-    """`ShapeDtypeStruct`s in the user's structure, for `eval_shape`, `lower`, optax and Orbax.
+    """Metas as other libraries take them: `eval_shape`, `lower`, optax and Orbax.
 
-    >>> abstract(TensorMeta(("batch", 3), "float32"))
+    Args:
+        metas: A meta, or a tree of metas and arrays.
+
+    Returns:
+        `ShapeDtypeStruct`s in the same structure. Named and unknown dims are JAX's symbolic ones.
+
+    Raises:
+        MetaError: A dtype or a rank is unknown.
+
+    >>> jm.abstract(jm.TensorMeta(("batch", 3), "float32"))
     ShapeDtypeStruct(shape=(batch, 3), dtype=float32)
     """
-    tree = as_metas(metas)
-    return tree._rebuild(tree._each(lambda _, meta: struct_of(meta)))
+    flat = flat_view(metas)
+    return flat.rebuild(flat.each(lambda _, meta: struct_of(meta)))
 
 
 def struct_of(meta: TensorMeta) -> jax.ShapeDtypeStruct:

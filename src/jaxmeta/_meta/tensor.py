@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,18 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from . import placement
 from .arrays import ArraySpec, spec_of_array
-from .dtypes import STRING, DType, as_dtype, canonical_dtype, dtype_name, packed_bytes, traits
+from .described import Described
+from .dtypes import (
+    STRING,
+    DType,
+    as_dtype,
+    canonical_dtype,
+    dtype_name,
+    packed_bytes,
+    pickled_dtype,
+    traits,
+    unpickled_dtype,
+)
 from .errors import MetaError, located, printable
 from .expressions import Polynomial
 from .layouts import Layout, parse_layout
@@ -37,21 +48,36 @@ from .shapes import (
     static,
 )
 from .sharder import MAX_REPLICATED, Axes, Rules, Sharder
-from .value import Described, assemble
+from .value import altered, assemble, changed_fields, per_value
 
-_OPTIONAL_FIELDS = ("name", "sharding", "layout", "quant", "weak_type", "const")
-_FIELDS = ("shape", "dtype", *_OPTIONAL_FIELDS)
-_field_values = operator.attrgetter(*_FIELDS)
+# Fields that compare by another form. NumPy's float64 would equal None, and P("d") differ from
+# P("d", None).
+_COMPARED_BY: dict[str, Callable[[Any], Any]] = {
+    "dtype": dtype_name,
+    "sharding": lambda sharding: sharding and placement.identity_of(sharding),
+}
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class TensorMeta(Described):
-    """One tensor's shape, dtype, placement, layout and quantization, without its data.
+    """One tensor's description, without its data: an immutable, hashable value.
 
-    A dim is a size, `None` (unknown), a name, an expression over names, or one `...`.
+    Args:
+        shape: Its dims, or `None` for an unknown rank. A dim is a size, `None` (unknown), a name,
+            an expression over names, or one `...`.
+        dtype: Anything that `as_dtype` takes, or `None` if it is unknown.
+        name: What messages call it.
+        sharding: A `Sharding` or a `Device`.
+        layout: A letter for each axis, such as `"NHWC"`, or a padded layout such as `"NC4HW4"`.
+        quant: How its stored values map to real ones.
+        weak_type: Whether it is weakly typed, as a Python scalar is in JAX.
+        const: Whether it is a constant of a graph.
 
-    >>> tokens = TensorMeta(("batch", 128), "int32", name="tokens")
+    Raises:
+        MetaError: A field is not valid, or does not fit the shape or the dtype.
+
+    >>> tokens = jm.TensorMeta(("batch", 128), "int32", name="tokens")
     >>> print(tokens)
     tokens: int32[batch,128]
     >>> tokens.bind(batch=8).nbytes
@@ -100,7 +126,7 @@ class TensorMeta(Described):
 
     def _validate(self) -> None:
         if self.layout is not None:
-            self._layout.require_rank(self.shape)
+            layout_of(self).require_rank(self.shape)
         if self.sharding is not None:
             if self.dtype is STRING:
                 raise MetaError("strings live on the host, so they take no sharding")
@@ -118,35 +144,62 @@ class TensorMeta(Described):
 
     @property
     def storage_shape(self) -> Shape | None:
-        """The array's shape, which differs from `shape` under a padded or blocked layout."""
+        """The array's shape, which differs from `shape` under a padded or blocked layout.
+
+        >>> jm.TensorMeta((2, 3), "int8", layout="NC4").storage_shape
+        (2, 4)
+        """
         if self.layout is None or self.shape is None:
             return self.shape
-        return self._layout.storage_shape(self.shape)
+        return layout_of(self).storage_shape(self.shape)
 
     @property
     def ndim(self) -> int:
-        """The number of logical dims."""
+        """The number of logical dims. It is a `MetaError` if the rank is unknown.
+
+        >>> jm.TensorMeta(("n", 3), "int8").ndim
+        2
+        """
         return len(ranked(self.shape))
 
     @property
     def is_static(self) -> bool:
-        """Whether every dim is a size."""
+        """Whether every dim is a size.
+
+        >>> jm.TensorMeta(("n", 3), "int8").is_static
+        False
+        """
         return self.shape is not None and all(type(dim) is int for dim in self.shape)
 
     @property
     def size(self) -> int:
-        """The number of elements, without padding."""
+        """The number of elements, without padding. It is a `MetaError` unless `is_static`.
+
+        >>> jm.TensorMeta((2, 3), "int8").size
+        6
+        """
         return math.prod(static(self.shape))
 
     @property
     def nbytes(self) -> int:
-        """The packed bytes, with padding, scales and zero points."""
+        """The packed bytes, with padding, scales and zero points.
+
+        It is a `MetaError` if a dim or the dtype does not tell them.
+
+        >>> jm.TensorMeta((2, 3), "int4").nbytes
+        3
+        """
         own = packed_bytes(math.prod(static(self.storage_shape)), self.dtype)
         return own + sum(meta.nbytes for meta in self._quant_metas())
 
     @property
     def nbytes_per_device(self) -> int:
-        """The part of `nbytes` that one device holds. An unplaced tensor counts whole."""
+        """The part of `nbytes` that one device holds. An unplaced tensor counts whole.
+
+        >>> mesh = jax.sharding.AbstractMesh((4,), ("x",))
+        >>> jm.TensorMeta((8,), "int8").shard(mesh, fsdp="x").nbytes_per_device
+        2
+        """
         shape = self.storage_shape
         if self.sharding is not None:
             shape = placement.shard_shape(self.sharding, static(shape))
@@ -155,28 +208,76 @@ class TensorMeta(Described):
 
     @property
     def platform(self) -> str | None:
-        """`"cpu"`, `"gpu"` or `"tpu"`; `None` if unplaced or on an abstract mesh."""
+        """`"cpu"`, `"gpu"` or `"tpu"`; `None` if unplaced or on an abstract mesh.
+
+        >>> jm.TensorMeta((), "int8", sharding=jax.devices("cpu")[0]).platform
+        'cpu'
+        """
         return placement.platform_of(self.sharding)
 
     @property
     def channels(self) -> int:
-        """The size of the layout's C axis."""
-        if "C" not in self._layout.letters:
+        """The size of the layout's C axis. It is a `MetaError` if there is no such size.
+
+        >>> jm.TensorMeta((1, 8, 8, 3), "uint8", layout="NHWC").channels
+        3
+        """
+        if "C" not in layout_of(self).letters:
             raise MetaError(f"layout {self.layout} has no C axis")
-        return static((ranked(self.shape)[self._layout.letters.index("C")],))[0]
+        return static((ranked(self.shape)[layout_of(self).letters.index("C")],))[0]
 
     def replace(self, **fields: Any) -> TensorMeta:
-        """A meta with these fields changed."""
-        return TensorMeta(**(self._fields() | fields))
+        """Changes fields.
+
+        Args:
+            fields: Any of the constructor's arguments.
+
+        Returns:
+            A new meta.
+
+        Raises:
+            MetaError: As for the constructor.
+
+        >>> jm.TensorMeta((2,), "int8").replace(name="x")
+        TensorMeta((2,), 'int8', name='x')
+        """
+        return TensorMeta(**(vars(self) | fields))
 
     def bind(
         self, mapping: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **dims: Any
     ) -> TensorMeta:
-        """A meta with these names replaced by sizes. Other names stay."""
-        return self._bind(as_bindings(dict(mapping, **dims), self._dim_names()))
+        """Gives named dims their sizes.
+
+        Args:
+            mapping: Sizes or expressions, by name.
+            dims: More of them, as keywords.
+
+        Returns:
+            A meta with those names replaced. Other names stay.
+
+        Raises:
+            MetaError: No dim has such a name, or a size does not fit the sharding or the scale.
+
+        >>> jm.TensorMeta(("n", "n + m"), "int8").bind(n=3).shape
+        (3, 'm + 3')
+        """
+        return bound(self, as_bindings(dict(mapping, **dims), names_in(self)))
 
     def batched(self, *dims: Any) -> TensorMeta:
-        """A meta with `dims` in front. The new dims are unsplit, and share any scales."""
+        """Adds leading dims.
+
+        Args:
+            dims: Sizes or names. They are unsplit, and share any scales.
+
+        Returns:
+            A meta with `dims` in front.
+
+        Raises:
+            MetaError: A dim is not valid.
+
+        >>> jm.TensorMeta((3,), "int8").batched("batch").shape
+        ('batch', 3)
+        """
         shape = as_shape((*dims, *((...,) if self.shape is None else self.shape)))
         sharding, quant, layout = self.sharding, self.quant, self.layout
         if isinstance(sharding, NamedSharding) and (splits := placement.splits_of(sharding.spec)):
@@ -186,18 +287,35 @@ class TensorMeta(Described):
             shape=shape,
             sharding=sharding,
             quant=quant and batched_quant(quant, len(dims)),
-            layout=layout and self._layout.batched(len(dims)),
+            layout=layout and layout_of(self).batched(len(dims)),
         )
 
     def cast_floats(self, dtype: Any) -> TensorMeta:
-        """A meta of this float dtype, if this one holds floats and is not quantized."""
+        """Changes the precision.
+
+        Args:
+            dtype: A float dtype.
+
+        Returns:
+            A meta of `dtype` if this one holds floats and is not quantized, or else this one.
+
+        Raises:
+            MetaError: `dtype` is no float.
+
+        >>> jm.TensorMeta((3,), "float32").cast_floats("bf16")
+        TensorMeta((3,), 'bfloat16')
+        """
         dtype = as_float_dtype(dtype)
         if self.dtype is None or traits(self.dtype).kind != "float" or self.quant is not None:
             return self
-        return self._with(dtype=dtype, weak_type=False)
+        return altered(self, dtype=dtype, weak_type=False)
 
     def canonical(self) -> TensorMeta:
-        """A meta with dtypes as JAX would now hold them: 32 bits wide, unless x64 is on."""
+        """A meta with dtypes as JAX would now hold them: 32 bits wide, unless x64 is on.
+
+        >>> jm.TensorMeta((3,), "int64").canonical()
+        TensorMeta((3,), 'int32')
+        """
 
         def narrow(values: Any) -> Any:
             if isinstance(values, TensorMeta):
@@ -206,16 +324,26 @@ class TensorMeta(Described):
             return values if held == values.dtype else values.astype(held)
 
         quant = self.quant and map_values(self.quant, narrow)
-        return self._with(dtype=canonical_dtype(self.dtype), quant=quant)
+        return altered(self, dtype=canonical_dtype(self.dtype), quant=quant)
 
     def with_layout(self, layout: str) -> TensorMeta:
-        """The same tensor in another layout. Dim names, splits and scales follow their axes.
+        """The same tensor in another layout.
 
-        >>> print(TensorMeta(("n", 3, 8, 8), "float32", layout="NCHW").with_layout("NHWC"))
+        Args:
+            layout: A layout of the same letters as the present one.
+
+        Returns:
+            A meta whose dims, splits and scales have followed their axes.
+
+        Raises:
+            MetaError: This meta has no layout, or one of other letters.
+
+        >>> print(jm.TensorMeta(("n", 3, 8, 8), "float32", layout="NCHW").with_layout("NHWC"))
         float32[n,8,8,3]
         """
         target = parse_layout(layout)
-        return self._transposed(self._layout.permutation_to(target), target.name)
+        result: TensorMeta = _transposed(self, layout_of(self).permutation_to(target), target.name)
+        return result
 
     def shard(
         self,
@@ -226,7 +354,26 @@ class TensorMeta(Described):
         fsdp: str | Sequence[str] | None = None,
         max_replicated: int = MAX_REPLICATED,
     ) -> TensorMeta:
-        """A meta placed on `mesh`, as `TreeMeta.shard` would. Rules match its name."""
+        """Chooses the sharding, as `TreeMeta.shard` does. Nothing is allocated.
+
+        Args:
+            mesh: A `Mesh`, or an `AbstractMesh` to plan for devices that are not here.
+            rules: Pairs of a glob and a `PartitionSpec`. The first that matches the name counts.
+            axes: The mesh axes that split each named dim.
+            fsdp: Mesh axes that then split the largest unsplit dim, unless the rule is `P()`.
+            max_replicated: The most bytes of a tensor that `fsdp` may fail to split.
+
+        Returns:
+            A meta with a `NamedSharding`.
+
+        Raises:
+            MetaError: A rule or a name does not apply, a split is uneven, or the tensor exceeds
+                `max_replicated`.
+
+        >>> mesh = jax.sharding.AbstractMesh((4,), ("data",))
+        >>> jm.TensorMeta(("batch", 3), "int8").shard(mesh, axes={"batch": "data"}).sharding.spec
+        P('data',)
+        """
         sharder = Sharder(mesh, rules, axes, fsdp, max_replicated)
         sharder.require_used([self.name or ""], [self])
         return sharder.apply(self.name or "", self)
@@ -238,85 +385,29 @@ class TensorMeta(Described):
     def __repr__(self) -> str:
         dtype = None if self.dtype is None else dtype_name(self.dtype)
         shown = [repr(self.shape).replace("Ellipsis", "..."), repr(dtype)]
-        return f"TensorMeta({', '.join(shown + self._changed_fields(_OPTIONAL_FIELDS))})"
+        shown += [f"{name}={value!r}" for name, value in changed_fields(self).items()]
+        return f"TensorMeta({', '.join(shown)})"
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TensorMeta):
             return NotImplemented
-        return self._static == other._static and self.quant == other.quant
+        return self is other or _identity(self) == _identity(other)
 
     def __hash__(self) -> int:
-        return hash((self._static, self.quant))
+        return hash(_identity(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._fields() | {"sharding": placement.portable(self.sharding)},)
+        kept = {"dtype": pickled_dtype(self.dtype), "sharding": placement.portable(self.sharding)}
+        return _unpickle, (vars(self) | kept,)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         if self.quant is None:
             return (), self
-        return ((jax.tree_util.GetAttrKey("quant"), self.quant),), self._unquantized
+        return ((jax.tree_util.GetAttrKey("quant"), self.quant),), _unquantized(self)
 
     @classmethod
     def tree_unflatten(cls, plain: TensorMeta, children: Any) -> TensorMeta:
-        return plain._with(quant=children[0]) if children else plain
-
-    @functools.cached_property
-    def _static(self) -> tuple[Any, ...]:
-        # The dtype goes by name, because NumPy's float64 equals None.
-        sharding = self.sharding and placement.identity_of(self.sharding)
-        return (
-            self.shape,
-            dtype_name(self.dtype),
-            self.name,
-            sharding,
-            self.layout,
-            self.weak_type,
-            self.const,
-        )
-
-    @functools.cached_property
-    def _unquantized(self) -> TensorMeta:
-        return self._with(quant=None)
-
-    @functools.cached_property
-    def _spec(self) -> ArraySpec:
-        return ArraySpec(self.storage_shape, self.dtype, self.sharding, self.weak_type)
-
-    @functools.cached_property
-    def _is_encoded(self) -> bool:
-        """Whether the stored elements are other than the real ones."""
-        return self.quant is not None or self.storage_shape != self.shape
-
-    @property
-    def _layout(self) -> Layout:
-        if self.layout is None:
-            raise MetaError(f'{self} has no layout; state one, as in .replace(layout="NHWC")')
-        return parse_layout(self.layout)
-
-    def _fields(self) -> dict[str, Any]:
-        return dict(zip(_FIELDS, _field_values(self), strict=True))
-
-    def _with(self, **fields: Any) -> TensorMeta:
-        """`replace`, for fields that need no validation."""
-        meta = object.__new__(TensorMeta)
-        meta.__dict__.update(zip(_FIELDS, _field_values(self)), **fields)  # noqa: B905
-        return meta
-
-    def _transposed(self, order: tuple[int, ...], layout: str | None = None) -> TensorMeta:
-        sharding = self.sharding
-        if isinstance(sharding, NamedSharding):
-            splits = placement.splits_of(sharding.spec, len(order))
-            if len(splits) > len(order):
-                raise MetaError(
-                    f"the blocks of {self.layout} are split, and no other layout has them"
-                )
-            sharding = placement.respec(sharding, (splits[axis] for axis in order))
-        return self.replace(
-            shape=[ranked(self.shape)[axis] for axis in order],
-            layout=layout,
-            sharding=sharding,
-            quant=self.quant and transposed_quant(self.quant, order),
-        )
+        return altered(plain, quant=children[0]) if children else plain
 
     def _quant_metas(self) -> list[TensorMeta]:
         """What the scale and the zero point take in storage."""
@@ -327,25 +418,81 @@ class TensorMeta(Described):
         if isinstance(point, TensorMeta):
             metas.append(point)
         elif not is_plain_zero(point):
-            metas.append(meta_of(point)._with(dtype=self.dtype))
+            metas.append(altered(meta_of(point), dtype=self.dtype))
         return metas
 
-    def _dim_names(self) -> set[str]:
-        scale_shape = None if self.quant is None else as_shape(self.quant.scale.shape)
-        return dim_names(self.shape) | dim_names(scale_shape)
 
-    def _bind(self, bindings: Mapping[str, Polynomial]) -> TensorMeta:
-        if self._dim_names().isdisjoint(bindings):
-            return self
-        quant = self.quant and map_values(
-            self.quant, lambda x: x._bind(bindings) if isinstance(x, TensorMeta) else x
-        )
-        return self.replace(shape=bind_shape(self.shape, bindings), quant=quant)
+_FIELDS = tuple(field.name for field in dataclasses.fields(TensorMeta))
+_field_values = operator.attrgetter(*_FIELDS)
+
+
+@per_value
+def _identity(meta: TensorMeta) -> tuple[Any, ...]:
+    values = list(_field_values(meta))
+    for name, compared in _COMPARED_BY.items():
+        values[_FIELDS.index(name)] = compared(getattr(meta, name))
+    return tuple(values)
+
+
+@per_value
+def _unquantized(meta: TensorMeta) -> TensorMeta:
+    return altered(meta, quant=None)
 
 
 def _unpickle(fields: dict[str, Any]) -> TensorMeta:
-    dtype = fields.pop("dtype")
-    return assemble(TensorMeta, dtype=None if dtype is None else as_dtype(dtype), **fields)
+    # Stored pickles name this function. A field that one lacks has its default.
+    return assemble(TensorMeta, **(fields | {"dtype": unpickled_dtype(fields["dtype"])}))
+
+
+@per_value
+def array_spec(meta: TensorMeta) -> ArraySpec:
+    """The type of the array that `meta` describes."""
+    return ArraySpec(meta.storage_shape, meta.dtype, meta.sharding, meta.weak_type)
+
+
+def is_encoded(meta: TensorMeta) -> bool:
+    """Whether the stored elements are other than the real ones."""
+    return meta.quant is not None or (meta.layout is not None and meta.storage_shape != meta.shape)
+
+
+def layout_of(meta: TensorMeta) -> Layout:
+    if meta.layout is None:
+        raise MetaError(f'{meta} has no layout; state one, as in .replace(layout="NHWC")')
+    return parse_layout(meta.layout)
+
+
+def names_in(meta: TensorMeta) -> set[str]:
+    """The names among the dims, its scale's included."""
+    scale_shape = None if meta.quant is None else as_shape(meta.quant.scale.shape)
+    return dim_names(meta.shape) | dim_names(scale_shape)
+
+
+def bound(meta: TensorMeta, bindings: Mapping[str, Polynomial]) -> TensorMeta:
+    """`bind`, with bindings that are validated already, and may have names to spare."""
+    if names_in(meta).isdisjoint(bindings):
+        return meta
+    quant = meta.quant and map_values(
+        meta.quant, lambda x: bound(x, bindings) if isinstance(x, TensorMeta) else x
+    )
+    return meta.replace(shape=bind_shape(meta.shape, bindings), quant=quant)
+
+
+def _transposed(values: Any, order: tuple[int, ...], layout: str | None = None) -> Any:
+    """A meta, or the array of a scale, whose axis i is the old axis `order[i]`."""
+    if not isinstance(values, TensorMeta):
+        return values.transpose(order)
+    meta, sharding = values, values.sharding
+    if isinstance(sharding, NamedSharding):
+        splits = placement.splits_of(sharding.spec, len(order))
+        if len(splits) > len(order):
+            raise MetaError(f"the blocks of {meta.layout} are split, and no other layout has them")
+        sharding = placement.respec(sharding, (splits[axis] for axis in order))
+    return meta.replace(
+        shape=[ranked(meta.shape)[axis] for axis in order],
+        layout=layout,
+        sharding=sharding,
+        quant=meta.quant and transposed_quant(meta.quant, order, _transposed),
+    )
 
 
 def as_float_dtype(dtype: Any) -> DType:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, overload
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
@@ -16,80 +15,97 @@ from . import placement
 from .arrays import is_array, is_number
 from .containers import require_no_hidden_tensors
 from .errors import MetaError, UnknownNameError, located, printable, suggestions
+from .flat import FlatTree
 from .paths import flatten_with_paths, join, matches
 from .shapes import as_bindings
 from .sharder import MAX_REPLICATED, Axes, Rules, Sharder
-from .tensor import TensorMeta, as_float_dtype, meta_of
-from .value import Value, assemble
+from .tensor import TensorMeta, as_float_dtype, bound, meta_of
+from .value import Value, altered, assemble, is_value, per_value
 
-T = TypeVar("T")
 _LINES_SHOWN = 20
-
-
-class Specs(tuple[Any, ...]):
-    """The array type of each tensor in a tree, hashed once."""
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return tuple.__hash__(self)
-
-    def __hash__(self) -> int:
-        return self._hash
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class TreeMeta(Value):
-    """A pytree's structure, with a `TensorMeta` for each array. Other leaves are carried along.
+    """A pytree's structure, with a `TensorMeta` for each array, as one immutable value.
 
-    >>> layer = {"w": TensorMeta(("d", "d"), "float32"), "b": TensorMeta(("d",), "float32")}
-    >>> model = TreeMeta({"layers": [layer, layer]}).bind(d=4)
+    `len`, iteration, `in` and `[]` go by path: the keys that lead to a tensor, joined by `/`.
+
+    Args:
+        tree: Any pytree of metas, arrays and Python numbers. Other leaves are carried along.
+
+    Raises:
+        MetaError: JAX has no such dtype, or a container that holds tensors is no pytree.
+
+    >>> layer = {"w": jm.TensorMeta(("d", "d"), "float32"), "b": jm.TensorMeta(("d",), "float32")}
+    >>> model = jm.TreeMeta({"layers": [layer, layer]}).bind(d=4)
     >>> list(model["layers/0"]), model.size
     (['b', 'w'], 40)
     """
 
-    _treedef: Any
-    _leaves: tuple[Any, ...]
-    _leaf_paths: tuple[str, ...]
+    _flat: FlatTree
 
     def __init__(self, tree: Any) -> None:
         vars(self).update(vars(as_tree(tree)))
 
     @property
     def tree(self) -> Any:
-        """The user's own structure, holding `TensorMeta`s, built anew."""
-        return self._treedef.unflatten(self._leaves)
+        """Your own structure, holding `TensorMeta`s, built anew.
+
+        >>> jm.describe([np.zeros(2, "int8")]).tree
+        [TensorMeta((2,), 'int8')]
+        """
+        return self._flat.structure.unflatten(self._flat.leaves)
 
     def items(self) -> tuple[tuple[str, TensorMeta], ...]:
-        """Each tensor's path and meta."""
-        return tuple(zip(self._paths, self._metas, strict=True))
+        """Each tensor's path and meta, in the pytree's order.
+
+        >>> jm.describe({"a": [np.zeros(2, "int8")]}).items()
+        (('a/0', TensorMeta((2,), 'int8')),)
+        """
+        return tuple(zip(self._flat.paths, self._flat.metas, strict=True))
 
     def __len__(self) -> int:
-        return len(self._metas)
+        return len(self._flat.metas)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
+        return iter(self._flat.paths)
 
     def __contains__(self, path: object) -> bool:
-        return path in self._spans
+        return path in _spans_in(self)
 
     def __getitem__(self, path: str) -> Any:
         """The `TensorMeta` at `path`, or the `TreeMeta` under it."""
         if not isinstance(path, str):
             raise TypeError(f'a path is a str such as "layers/0", found {path!r}')
-        if path not in self._spans:
-            raise UnknownNameError(f"no tensor is at {path!r}{suggestions(path, self._spans)}")
-        first, last = self._spans[path]
-        span = list(
-            zip(self._leaf_paths[first : last + 1], self._leaves[first : last + 1], strict=True)
-        )
+        flat, spans = self._flat, _spans_in(self)
+        if path not in spans:
+            raise UnknownNameError(f"no tensor is at {path!r}{suggestions(path, spans)}")
+        first, last = spans[path]
+        within = slice(first, last + 1)
+        span = list(zip(flat.leaf_paths[within], flat.leaves[within], strict=True))
         exact = [leaf for at, leaf in span if at == path and isinstance(leaf, TensorMeta)]
         if len(exact) > 1:
             raise collision(path)
         return exact[0] if exact else self._subtree(path, span, first)
 
     def map(self, fn: Callable[..., Any], *, with_path: bool = False) -> TreeMeta:
-        """The tree of `fn(meta)`, or of `fn(path, meta)`. `fn` gives metas, arrays or `None`."""
+        """Transforms each tensor's meta.
+
+        Args:
+            fn: Takes a meta, and gives a meta, an array, a tree of those or `None`.
+            with_path: Whether `fn` takes the path first.
+
+        Returns:
+            The tree of the results.
+
+        Raises:
+            MetaError: `fn` raised one. It gains the tensor's path.
+
+        >>> jm.describe([np.zeros(2)]).map(lambda meta: meta.replace(dtype="int8")).nbytes
+        2
+        """
 
         def apply(path: str, meta: TensorMeta) -> Any:
             result = fn(path, meta) if with_path else fn(meta)
@@ -100,55 +116,128 @@ class TreeMeta(Value):
                 raise TypeError(f"map's function must give metas or None, found {result!r}")
             return described.tree
 
-        results = self._each(apply)
+        results = self._flat.each(apply)
         if all(isinstance(result, TensorMeta) for result in results):
-            return self._with(results)
-        return as_tree(self._rebuild(results), scalars=False)
+            return tree_of(self._flat.with_metas(results))
+        return as_tree(self._flat.rebuild(results), scalars=False)
 
     def filter(self, glob: str) -> TreeMeta:
-        """The tree with `None` for each tensor whose path does not match `glob`."""
+        """Chooses tensors by path.
+
+        Args:
+            glob: What a whole path must match. `*` also matches `/`.
+
+        Returns:
+            The same structure, with `None` for each other tensor.
+
+        >>> list(jm.describe({"a": {"w": 0.0, "b": 0.0}}).filter("*/w"))
+        ['a/w']
+        """
         return self.map(lambda path, meta: meta if matches(glob, path) else None, with_path=True)
 
     @property
     def is_static(self) -> bool:
-        """Whether every dim of every tensor is a size."""
-        return all(meta.is_static for meta in self._metas)
+        """Whether every dim of every tensor is a size.
+
+        >>> jm.TreeMeta([jm.TensorMeta(("n",), "int8")]).is_static
+        False
+        """
+        return all(meta.is_static for meta in self._flat.metas)
 
     @property
     def size(self) -> int:
-        """The number of elements in all."""
-        return sum(self._each(lambda _, meta: meta.size))
+        """The number of elements in all. It is a `MetaError` unless every dim is a size.
+
+        >>> jm.describe([np.zeros(2), np.zeros(3)]).size
+        5
+        """
+        return sum(self._flat.each(lambda _, meta: meta.size))
 
     @property
     def nbytes(self) -> int:
-        """The bytes in all."""
-        return sum(self._each(lambda _, meta: meta.nbytes))
+        """The bytes in all. It is a `MetaError` if a dim or a dtype does not tell them.
+
+        >>> jm.describe([np.zeros(2, "int32"), np.zeros(3, "int8")]).nbytes
+        11
+        """
+        return sum(self._flat.each(lambda _, meta: meta.nbytes))
 
     @property
     def nbytes_per_device(self) -> int:
-        """The bytes on the device that holds most. Unplaced tensors count whole."""
-        sizes = self._each(lambda _, meta: meta.nbytes_per_device)
-        return placement.fullest_device(zip((m.sharding for m in self._metas), sizes, strict=True))
+        """The bytes on the device that holds most. Unplaced tensors count whole.
+
+        >>> mesh = jax.sharding.AbstractMesh((4,), ("x",))
+        >>> jm.describe([np.zeros(8, "int8")]).shard(mesh, fsdp="x").nbytes_per_device
+        2
+        """
+        sizes = self._flat.each(lambda _, meta: meta.nbytes_per_device)
+        return placement.fullest_device(
+            zip((m.sharding for m in self._flat.metas), sizes, strict=True)
+        )
 
     def bind(
         self, mapping: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **dims: Any
     ) -> TreeMeta:
-        """The tree with these names replaced by sizes. Other names stay."""
-        bindings = as_bindings(dict(mapping, **dims), self._dim_names())
-        return self._transform(lambda meta: meta._bind(bindings))
+        """Gives named dims their sizes, in every tensor.
+
+        Args:
+            mapping: Sizes or expressions, by name.
+            dims: More of them, as keywords.
+
+        Returns:
+            The tree with those names replaced. Other names stay.
+
+        Raises:
+            MetaError: No dim has such a name, or a size does not fit a sharding or a scale.
+
+        >>> jm.TreeMeta({"x": jm.TensorMeta(("n", "2*n"), "int8")}).bind(n=3)["x"].shape
+        (3, 6)
+        """
+        bindings = as_bindings(dict(mapping, **dims), self._flat.dim_names())
+        return tree_of(self._flat.transform(lambda meta: bound(meta, bindings)))
 
     def batched(self, *dims: Any) -> TreeMeta:
-        """The tree with `dims` in front of every tensor's."""
-        return self._transform(lambda meta: meta.batched(*dims))
+        """Adds leading dims to every tensor.
+
+        Args:
+            dims: Sizes or names. They are unsplit, and share any scales.
+
+        Returns:
+            The tree with `dims` in front of every tensor's.
+
+        Raises:
+            MetaError: A dim is not valid.
+
+        >>> jm.describe({"x": np.zeros(3)}).batched("batch")["x"].shape
+        ('batch', 3)
+        """
+        return tree_of(self._flat.transform(lambda meta: meta.batched(*dims)))
 
     def cast_floats(self, dtype: Any) -> TreeMeta:
-        """The tree with its floats in this dtype."""
+        """Changes the precision.
+
+        Args:
+            dtype: A float dtype.
+
+        Returns:
+            The tree with its floats in `dtype`. Other tensors, and quantized ones, stay.
+
+        Raises:
+            MetaError: `dtype` is no float.
+
+        >>> jm.describe({"w": np.zeros(3), "n": np.int8(0)}).cast_floats("bf16").nbytes
+        7
+        """
         dtype = as_float_dtype(dtype)
-        return self._transform(lambda meta: meta.cast_floats(dtype))
+        return tree_of(self._flat.transform(lambda meta: meta.cast_floats(dtype)))
 
     def canonical(self) -> TreeMeta:
-        """The tree with dtypes as JAX would now hold them."""
-        return self._transform(TensorMeta.canonical)
+        """The tree with dtypes as JAX would now hold them: 32 bits wide, unless x64 is on.
+
+        >>> print(jm.describe({"w": np.zeros(3, "float64")}).canonical()["w"])
+        float32[3]
+        """
+        return tree_of(self._flat.transform(TensorMeta.canonical))
 
     def shard(
         self,
@@ -159,20 +248,35 @@ class TreeMeta(Value):
         fsdp: str | Sequence[str] | None = None,
         max_replicated: int = MAX_REPLICATED,
     ) -> TreeMeta:
-        """The tree placed on `mesh`.
+        """Chooses each tensor's sharding. Nothing is allocated.
 
-        A tensor's spec comes from the first of `rules` (path glob, spec) that matches, or else
-        `axes` (named dim to mesh axis), or else the spec that it has. Then `fsdp` splits its
-        largest unsplit dim, unless its rule is `P()`. A tensor of over `max_replicated` bytes that
-        `fsdp` cannot split is an error.
+        A tensor's spec comes from `rules`, or else from `axes`, or else is the one that it has.
+
+        Args:
+            mesh: A `Mesh`, or an `AbstractMesh` to plan for devices that are not here.
+            rules: Pairs of a path's glob and a `PartitionSpec`. The first that matches counts.
+            axes: The mesh axes that split each named dim.
+            fsdp: Mesh axes that then split the largest unsplit dim, unless the rule is `P()`.
+            max_replicated: The most bytes of a tensor that `fsdp` may fail to split.
+
+        Returns:
+            The tree with a `NamedSharding` for each tensor.
+
+        Raises:
+            MetaError: A rule or a name applies nowhere, a split is uneven, or a tensor exceeds
+                `max_replicated`.
+
+        >>> mesh = jax.sharding.AbstractMesh((4,), ("x",))
+        >>> jm.describe({"w": np.zeros((2, 8))}).shard(mesh, fsdp="x")["w"].sharding.spec
+        P(None, 'x')
         """
         sharder = Sharder(mesh, rules, axes, fsdp, max_replicated)
-        sharder.require_used(self._paths, self._metas)
-        return self._with(self._each(sharder.apply))
+        sharder.require_used(self._flat.paths, self._flat.metas)
+        return tree_of(self._flat.with_metas(self._flat.each(sharder.apply)))
 
     def __repr__(self) -> str:
-        shown = itertools.islice(zip(self._paths, self._metas, strict=True), _LINES_SHOWN)
-        lines = [f"  {printable(path)}: {meta._with(name=None)}\n" for path, meta in shown]
+        shown = itertools.islice(zip(self._flat.paths, self._flat.metas, strict=True), _LINES_SHOWN)
+        lines = [f"  {printable(path)}: {altered(meta, name=None)}\n" for path, meta in shown]
         if len(self) > _LINES_SHOWN:
             lines.append(f"  ... and {len(self) - _LINES_SHOWN:,} more\n")
         return f"TreeMeta(\n{''.join(lines)})" if lines else "TreeMeta()"
@@ -180,87 +284,40 @@ class TreeMeta(Value):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TreeMeta):
             return NotImplemented
+        ours, theirs = self._flat, other._flat
         return self is other or (
-            self._hash == other._hash
-            and self._treedef == other._treedef
-            and list(map(type, self._leaves)) == list(map(type, other._leaves))
-            and self._leaves == other._leaves
+            hash(self) == hash(other)
+            and ours.structure == theirs.structure
+            and list(map(type, ours.leaves)) == list(map(type, theirs.leaves))
+            and ours.leaves == theirs.leaves
         )
 
     def __hash__(self) -> int:
-        return self._hash
+        return _hash_of(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_parts, (self._treedef, self._leaves, self._leaf_paths)
+        return from_parts, (self._flat.structure, self._flat.leaves, self._flat.leaf_paths)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        if not self._quantized:
-            return (), (self, ())
-        keyed = [
-            (jax.tree_util.DictKey(self._paths[index]), self._metas[index].quant)
-            for index in self._quantized
-        ]
-        return keyed, (self._unquantized, self._quantized)
+        plain, indices = _without_quants(self)
+        paths, metas = self._flat.paths, self._flat.metas
+        keyed = [(jax.tree_util.DictKey(paths[index]), metas[index].quant) for index in indices]
+        return keyed, (plain if indices else self, indices)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[TreeMeta, tuple[int, ...]], quants: Any) -> TreeMeta:
         plain, indices = static
         if not indices:
             return plain
-        metas = list(plain._metas)
+        metas = list(plain._flat.metas)
         for index, quant in zip(indices, quants, strict=True):
-            metas[index] = metas[index]._with(quant=quant)
-        return plain._with(metas)
-
-    @functools.cached_property
-    def _positions(self) -> tuple[int, ...]:
-        """Where the tensors stand among the leaves."""
-        return tuple(i for i, leaf in enumerate(self._leaves) if isinstance(leaf, TensorMeta))
-
-    @functools.cached_property
-    def _metas(self) -> tuple[TensorMeta, ...]:
-        return tuple(map(self._leaves.__getitem__, self._positions))
-
-    @functools.cached_property
-    def _paths(self) -> tuple[str, ...]:
-        return tuple(map(self._leaf_paths.__getitem__, self._positions))
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        # Carried leaves stay out, as they need not be hashable.
-        return hash((self._paths, self._metas))
-
-    @functools.cached_property
-    def _spec(self) -> Specs:
-        return Specs(meta._spec for meta in self._metas)
-
-    @functools.cached_property
-    def _is_encoded(self) -> bool:
-        return any(meta._is_encoded for meta in self._metas)
-
-    @functools.cached_property
-    def _quantized(self) -> tuple[int, ...]:
-        return tuple(i for i, meta in enumerate(self._metas) if meta.quant is not None)
-
-    @functools.cached_property
-    def _unquantized(self) -> TreeMeta:
-        return self._with([meta._with(quant=None) for meta in self._metas])
-
-    @functools.cached_property
-    def _spans(self) -> dict[str, tuple[int, int]]:
-        """For each tensor's path and each prefix of one, its first and its last leaf."""
-        spans: dict[str, tuple[int, int]] = {}
-        for position, path in enumerate(self._leaf_paths):
-            for prefix in itertools.accumulate(path.split("/"), "{}/{}".format):
-                spans[prefix] = spans.get(prefix, (position,))[0], position
-        is_tensor = (isinstance(leaf, TensorMeta) for leaf in self._leaves)
-        before = list(itertools.accumulate(is_tensor, initial=0))
-        return {at: span for at, span in spans.items() if before[span[1] + 1] > before[span[0]]}
+            metas[index] = altered(metas[index], quant=quant)
+        return tree_of(plain._flat.with_metas(metas))
 
     def _subtree(self, prefix: str, span: list[tuple[str, Any]], first: int) -> TreeMeta:
         under = [(at[len(prefix) + 1 :], leaf) for at, leaf in span if at.startswith(f"{prefix}/")]
         paths, leaves = zip(*under, strict=True)
-        node, start = self._treedef, 0
+        node, start = self._flat.structure, 0
         while len(under) == len(span) and node.num_leaves >= len(span) and node.children():
             for node in node.children():  # noqa: B020
                 if start + node.num_leaves > first:
@@ -268,63 +325,53 @@ class TreeMeta(Value):
                 start += node.num_leaves
             if node.num_leaves == len(span):
                 found = as_tree(node.unflatten(leaves), scalars=False)
-                if found._leaf_paths == paths:
+                if found._flat.leaf_paths == paths:
                     return found
         # Keys that hold slashes of their own make prefixes that no container stands for.
         if len(set(paths)) < len(paths):
             raise collision(join(prefix, collections.Counter(paths).most_common(1)[0][0]))
         return as_tree(collections.OrderedDict(under), scalars=False)
 
-    def _dim_names(self) -> set[str]:
-        return set().union(
-            *(meta._dim_names() for meta in {id(m): m for m in self._metas}.values())
-        )
 
-    def _each(self, fn: Callable[[str, TensorMeta], T]) -> list[T]:
-        """`fn(path, meta)` for each tensor. An error gains the path."""
-        results = []
-        for path, meta in zip(self._paths, self._metas, strict=True):
-            try:
-                results.append(fn(path, meta))
-            except MetaError as error:
-                is_located = path == meta.name and str(error).startswith(f"{printable(path)}: ")
-                raise located(None if is_located else path, error) from None
-        return results
-
-    def _transform(self, fn: Callable[[TensorMeta], TensorMeta]) -> TreeMeta:
-        """`map` for a pure `fn`, which runs once for a meta that several leaves share."""
-        done: dict[int, TensorMeta] = {}
-        return self._with(
-            self._each(lambda _, meta: done.get(id(meta)) or done.setdefault(id(meta), fn(meta)))
-        )
-
-    def _merge(self, values: Sequence[Any]) -> Sequence[Any]:
-        """The leaves, with `values` in place of the tensors."""
-        if len(values) == len(self._leaves):
-            return values
-        leaves = list(self._leaves)
-        for position, value in zip(self._positions, values, strict=True):
-            leaves[position] = value
-        return leaves
-
-    def _rebuild(self, values: Sequence[Any]) -> Any:
-        """The user's structure, with `values` in place of the tensors."""
-        return self._treedef.unflatten(self._merge(values))
-
-    def _with(self, metas: Sequence[TensorMeta]) -> TreeMeta:
-        return from_parts(self._treedef, self._merge(metas), self._leaf_paths)
+@per_value
+def _hash_of(tree: TreeMeta) -> int:
+    # Carried leaves stay out, as they need not be hashable.
+    return hash((tree._flat.paths, tree._flat.metas))
 
 
-def from_parts(treedef: Any, leaves: Iterable[Any], paths: Iterable[str]) -> TreeMeta:
-    return assemble(TreeMeta, _treedef=treedef, _leaves=tuple(leaves), _leaf_paths=tuple(paths))
+@per_value
+def _without_quants(tree: TreeMeta) -> tuple[TreeMeta | None, tuple[int, ...]]:
+    """The tree without its `QuantParams` if it has any, and which tensors had them."""
+    flat = tree._flat
+    indices = tuple(index for index, meta in enumerate(flat.metas) if meta.quant is not None)
+    if not indices:
+        return None, ()
+    return tree_of(flat.with_metas([altered(meta, quant=None) for meta in flat.metas])), indices
+
+
+@per_value
+def _spans_in(tree: TreeMeta) -> dict[str, tuple[int, int]]:
+    """For each tensor's path and each prefix of one, its first and its last leaf."""
+    spans: dict[str, tuple[int, int]] = {}
+    for position, path in enumerate(tree._flat.leaf_paths):
+        for prefix in itertools.accumulate(path.split("/"), "{}/{}".format):
+            spans[prefix] = spans.get(prefix, (position,))[0], position
+    is_tensor = (isinstance(leaf, TensorMeta) for leaf in tree._flat.leaves)
+    before = list(itertools.accumulate(is_tensor, initial=0))
+    return {at: span for at, span in spans.items() if before[span[1] + 1] > before[span[0]]}
+
+
+def tree_of(flat: FlatTree) -> TreeMeta:
+    return assemble(TreeMeta, _flat=flat)
+
+
+def from_parts(structure: Any, leaves: Iterable[Any], paths: Iterable[str]) -> TreeMeta:
+    # Stored pickles name this function.
+    return tree_of(FlatTree(structure, leaves, paths))
 
 
 def collision(path: str) -> MetaError:
     return MetaError(f"two leaves have the path {path!r}; rename one of them")
-
-
-def is_value(node: Any) -> bool:
-    return isinstance(node, Value)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -354,43 +401,57 @@ def as_tree(tree: Any, *, scalars: bool = True, opaque: bool = False) -> TreeMet
     return from_parts(treedef, leaves, paths)
 
 
-def as_metas(metas: Any) -> TreeMeta:
-    """A `metas` argument as a tree, with its paths set for messages."""
+def flat_view(metas: Any) -> FlatTree:
+    """The flat view of a `metas` argument: a meta, an array, or a tree of them."""
+    if isinstance(metas, TreeMeta):
+        return metas._flat
     if isinstance(metas, TensorMeta):
-        return from_parts(_LEAF, [metas], [metas.name or ""])
-    tree = as_tree(metas)
-    if tree._treedef == _LEAF and not tree:
+        return FlatTree.of_one(metas)
+    flat = as_tree(metas)._flat
+    if flat.is_lone and not flat.metas:
         raise TypeError(f"expected a meta, an array or a tree of them, found {metas!r}")
     # `zeros((2, 3))` would otherwise be a pair of scalars.
     if type(metas) in (tuple, list) and metas and all(type(item) is int for item in metas):
         raise TypeError(
             f"expected metas, found the shape {metas}; write TensorMeta({metas}, dtype)"
         )
-    return tree
+    return flat
 
 
-def unwrapped(tree: TreeMeta) -> TensorMeta | TreeMeta:
-    """`tree`, or its one tensor if there is nothing around it."""
-    return tree._metas[0] if tree and tree._treedef == _LEAF else tree
+class _Shaped(Protocol):
+    @property
+    def shape(self) -> Any: ...
+    @property
+    def dtype(self) -> Any: ...
 
 
-_LEAF = jax.tree.structure(0)
-
-
+@overload
+def describe(  # type: ignore[overload-overlap]
+    x: _Shaped | complex, *, name: str | None = None, scalars: bool = True
+) -> TensorMeta: ...
+@overload
+def describe(x: object, *, name: str | None = None, scalars: bool = True) -> TreeMeta: ...
 def describe(x: Any, *, name: str | None = None, scalars: bool = True) -> Any:
-    """The `TensorMeta` of an array or a scalar, or the `TreeMeta` of a tree. No data moves.
+    """The meta of arrays that exist. No data moves.
 
-    In a tree, `name` becomes the front of each tensor's name, and `scalars=False` carries Python
-    ints and floats along as they are.
+    Args:
+        x: A JAX, NumPy or PyTorch array, a `ShapeDtypeStruct`, a scalar, or a pytree of those.
+        name: The tensor's name or, in a tree, the front of each tensor's.
+        scalars: Whether Python ints and floats in a tree are tensors, and not carried as they are.
 
-    >>> import numpy as np
-    >>> print(describe(np.zeros((2, 3), "float16"), name="x"))
+    Returns:
+        A `TensorMeta` for one array or scalar, and a `TreeMeta` for a tree.
+
+    Raises:
+        MetaError: JAX has no such dtype, or a container that holds tensors is no pytree.
+
+    >>> print(jm.describe(np.zeros((2, 3), "float16"), name="x"))
     x: float16[2,3]
     """
     if isinstance(x, TensorMeta | int | float | complex) or is_array(x):
         return meta_of(x) if name is None else meta_of(x).replace(name=name)
     tree = as_tree(x, scalars=scalars)
-    if tree._treedef == _LEAF and not tree:
+    if tree._flat.is_lone and not tree:
         raise TypeError(f"expected an array or a pytree, found {type(x).__name__}")
     if name is None:
         return tree

@@ -1,1 +1,1 @@
-"""Metas as text."""
+"""Metas as tables."""

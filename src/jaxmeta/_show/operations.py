@@ -9,6 +9,7 @@ from .._meta.dtypes import dtype_name
 from .._meta.graph import GraphMeta, OperationMeta
 from .._meta.shapes import format_shape
 from .._meta.tensor import TensorMeta
+from .._meta.tree import flat_view
 from .sizes import Tally
 from .table import Row, Table
 
@@ -20,10 +21,11 @@ _SCOPE_BREAK = re.compile(r"/(?![^(]*\))")
 
 def operations_table(graph: GraphMeta, depth: int | None) -> Table:
     rows = list(_rows(graph, "") if depth is None else _folded_rows(graph, depth))
-    ends = _types(graph.inputs._metas), _types(graph.outputs._metas)
+    ends = _types(flat_view(graph.inputs).metas), _types(flat_view(graph.outputs).metas)
     total = ("", "total", _count(graph.operations), *ends, _bytes(graph.operations))
+    constants = Tally(flat_view(graph.constants).metas)
     notes = [
-        f"Constants: {len(graph.constants):,}, taking {Tally(graph.constants._metas).nbytes()}.",
+        f"Constants: {constants.count:,}, taking {constants.nbytes()}.",
         "Output bytes are logical, and are not all held at once; ? stands for an unknown size.",
     ]
     return Table(_HEADER, [rows, [total]], notes, numbers=1)
@@ -50,7 +52,7 @@ def _folded_rows(graph: GraphMeta, depth: int) -> Iterator[Row]:
         groups[key].append(operation)
         for meta in filter(None, operation.inputs):
             readers[meta.name].add(key)
-    for meta in graph.outputs._metas:
+    for meta in flat_view(graph.outputs).metas:
         readers[meta.name].add(None)
     for key, group in groups.items():
         if not isinstance(key, str):

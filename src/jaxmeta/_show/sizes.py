@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from .._meta.errors import MetaError, format_bytes
 from .._meta.placement import fullest_device
 from .._meta.tensor import TensorMeta
+from .._meta.value import per_value
 
 
 class Tally:
@@ -46,10 +47,11 @@ class Tally:
 
 def known_size(meta: TensorMeta, measure: str) -> int | None:
     """`size`, `nbytes` or `nbytes_per_device`, or `None` if it cannot be known."""
-    return meta._derived(measures)[measure]
+    return _measures(meta)[measure]
 
 
-def measures(meta: TensorMeta) -> dict[str, int | None]:
+@per_value
+def _measures(meta: TensorMeta) -> dict[str, int | None]:
     sizes: dict[str, int | None] = {}
     for measure in ("size", "nbytes", "nbytes_per_device"):
         try:

@@ -8,11 +8,13 @@ from jax.sharding import NamedSharding
 
 from .._meta.dtypes import dtype_name
 from .._meta.errors import MetaError, format_bytes
+from .._meta.flat import FlatTree
 from .._meta.graph import GraphMeta
 from .._meta.placement import format_mesh, format_sharding, is_offloaded, splits_of
 from .._meta.shapes import as_int, format_shape
 from .._meta.tensor import TensorMeta
-from .._meta.tree import TreeMeta, as_metas
+from .._meta.tree import flat_view
+from .._meta.value import per_value
 from .operations import operations_table
 from .sizes import Tally, known_size
 from .table import Row, Table
@@ -22,12 +24,19 @@ _REPLICATED_SHOWN = 3
 
 
 def summary(metas: Any, *, depth: int | None = None) -> Table:
-    """A table of tensors and their logical bytes, to print or to show in a notebook.
+    """A table of tensors and their logical bytes, or of a graph's operations.
 
-    `depth` folds all that lies deeper than that many keys into one row. For a `GraphMeta`, it
-    lists the operations, and `depth` folds them by scope.
+    Args:
+        metas: A meta, a tree of metas and arrays, or a `GraphMeta`.
+        depth: Folds all that lies deeper than this many keys, or scopes, into one row.
 
-    >>> print(summary({"w": TensorMeta((256, 4), "float32")}))
+    Returns:
+        A table to print, or to show in a notebook.
+
+    Raises:
+        MetaError: `depth` is negative.
+
+    >>> print(jm.summary({"w": jm.TensorMeta((256, 4), "float32")}))
     path   dtype    shape     sharding  elements    bytes  per device
     -----  -------  --------  --------  --------  -------  ----------
     w      float32  [256,4]   unplaced     1,024  4.0 KiB     4.0 KiB
@@ -39,13 +48,13 @@ def summary(metas: Any, *, depth: int | None = None) -> Table:
         raise MetaError(f"depth cannot be negative, found {depth}")
     if isinstance(metas, GraphMeta):
         return operations_table(metas, depth)
-    tree = as_metas(metas)
+    tree = flat_view(metas)
     return Table(_HEADER, [_rows(tree, depth), _totals(tree)], _notes(tree), numbers=3)
 
 
-def _rows(tree: TreeMeta, depth: int | None) -> list[Row]:
+def _rows(tree: FlatTree, depth: int | None) -> list[Row]:
     groups: dict[Any, list[TensorMeta]] = collections.defaultdict(list)
-    for index, (path, meta) in enumerate(tree.items()):
+    for index, (path, meta) in enumerate(zip(tree.paths, tree.metas, strict=True)):
         keys = path.split("/")
         is_folded = depth is not None and len(keys) > depth
         groups[("/".join([*keys[:depth], "*"]), None) if is_folded else (path, index)].append(meta)
@@ -57,30 +66,31 @@ def _rows(tree: TreeMeta, depth: int | None) -> list[Row]:
                 (path, tally.common(_dtype), _count(tally), tally.common(_sharding), *_sizes(tally))
             )
         else:
-            rows.append((path or "(root)", *group[0]._derived(summary_cells)))
+            rows.append((path or "(root)", *_cells(group[0])))
     return list(rows)
 
 
-def summary_cells(meta: TensorMeta) -> Row:
+@per_value
+def _cells(meta: TensorMeta) -> Row:
     shape = " ".join(filter(None, (format_shape(meta.shape), meta.layout)))
     return _dtype(meta), shape, _sharding(meta), *_sizes(Tally([meta]))
 
 
-def _totals(tree: TreeMeta) -> list[Row]:
+def _totals(tree: FlatTree) -> list[Row]:
     by_dtype = collections.defaultdict(list)
-    for meta in tree._metas:
+    for meta in tree.metas:
         by_dtype[dtype_name(meta.dtype)].append(meta)
     groups = [("", name, metas) for name, metas in sorted(by_dtype.items()) if len(by_dtype) > 1]
-    groups.append(("total", "" if groups else "".join(by_dtype), list(tree._metas)))
-    if offloaded := [meta for meta in tree._metas if is_offloaded(meta.sharding)]:
-        groups.append(("on devices", "", [m for m in tree._metas if not is_offloaded(m.sharding)]))
+    groups.append(("total", "" if groups else "".join(by_dtype), list(tree.metas)))
+    if offloaded := [meta for meta in tree.metas if is_offloaded(meta.sharding)]:
+        groups.append(("on devices", "", [m for m in tree.metas if not is_offloaded(m.sharding)]))
         groups.append(("offloaded to host", "", offloaded))
     tallies = [(label, dtype, Tally(metas)) for label, dtype, metas in groups]
     return [(label, dtype, _count(tally), "", *_sizes(tally)) for label, dtype, tally in tallies]
 
 
-def _notes(tree: TreeMeta) -> list[str]:
-    shardings = {meta.sharding for meta in tree._metas}
+def _notes(tree: FlatTree) -> list[str]:
+    shardings = {meta.sharding for meta in tree.metas}
     meshes = {format_mesh(s.mesh) for s in shardings if isinstance(s, NamedSharding)}
     notes = [f"Sharded on {' and '.join(sorted(meshes))}."] if meshes else []
     replicated = {
@@ -90,13 +100,16 @@ def _notes(tree: TreeMeta) -> list[str]:
         and s.num_devices > 1
         and all(s.mesh.shape[axis] == 1 for axes in splits_of(s.spec) for axis in axes)
     }
-    sizes = [(path, known_size(meta, "nbytes"), meta) for path, meta in tree.items()]
+    sizes = [
+        (path, known_size(meta, "nbytes"), meta)
+        for path, meta in zip(tree.paths, tree.metas, strict=True)
+    ]
     copies = [(path, size) for path, size, meta in sizes if size and meta.sharding in replicated]
     if largest := heapq.nlargest(_REPLICATED_SHOWN, copies, key=lambda item: item[1]):
         listing = ", ".join(f"{path} ({format_bytes(size)})" for path, size in largest)
         notes.append(f"Largest of {len(copies):,} replicated: {listing}.")
     if unknown := sum(size is None for _, size, _ in sizes):
-        notes.append(f"? stands for unknown sizes: {unknown:,} of {len(tree):,} tensors.")
+        notes.append(f"? stands for unknown sizes: {unknown:,} of {len(sizes):,} tensors.")
     return [*notes, "Logical bytes of state: a device may pad them, and a step needs more."]
 
 

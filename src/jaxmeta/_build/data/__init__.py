@@ -1,0 +1,1 @@
+"""Arrays from the data that a user has, and back to bytes."""

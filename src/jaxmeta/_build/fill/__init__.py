@@ -1,0 +1,1 @@
+"""Arrays that hold one value throughout: resolve, cast, make, place."""

@@ -1,0 +1,1 @@
+"""jaxmeta's own JSON, which docs/json.md specifies."""

@@ -1,0 +1,22 @@
+"""A `.json` file, which is jaxmeta's own or an index of safetensors."""
+
+from pathlib import Path
+
+from ..._meta.errors import ReadError
+from ..._meta.graph import GraphMeta
+from ..._meta.tensor import TensorMeta
+from ..._meta.tree import TreeMeta, as_tree
+from ..safetensors import read_index
+from ..stored import Contents, Options
+from .parsing import parse_file
+from .reader import from_document
+
+
+def read_file(file: Path, options: Options) -> Contents:
+    document = parse_file(file)
+    if isinstance(document, dict) and "weight_map" in document:
+        return read_index(file.parent, document, options)
+    value = from_document(document)
+    if not isinstance(value, TensorMeta | TreeMeta | GraphMeta):
+        raise ReadError(f"it holds a lone {type(value).__name__}, which from_json reads")
+    return Contents.described(value if isinstance(value, GraphMeta) else as_tree(value))

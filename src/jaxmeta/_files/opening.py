@@ -1,0 +1,58 @@
+"""What reading any file shares."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .._meta.errors import MetaError, MissingExtraError, ReadError, format_bytes, printable
+
+_LFS_POINTER = b"version https://git-lfs"
+_PREFIX = "cannot read "
+
+
+@contextlib.contextmanager
+def reading(path: Any) -> Iterator[None]:
+    """Turns a failure into a `ReadError` that names the file, unless it names one already."""
+    try:
+        yield
+    except (OSError, MetaError) as error:
+        if isinstance(error, MissingExtraError) or str(error).startswith(_PREFIX):
+            raise
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        named = ReadError(printable(f"{_PREFIX}{path}: {cause}"))
+        # A `MetaError` is only reworded, so it would say nothing new as the cause.
+        raise named from (error.__cause__ if isinstance(error, MetaError) else error)
+
+
+def visible_names(folder: Path, pattern: str) -> list[str]:
+    # macOS leaves a hidden shadow of each file on other systems' disks.
+    return sorted(file.name for file in folder.glob(pattern) if file.name[0] != ".")
+
+
+def only_one(names: list[str]) -> str:
+    if len(names) > 1:
+        raise ReadError(f"it holds {len(names)} models; name one, such as {names[0]}")
+    return names[0]
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"a path is a str or a Path, found {type(path).__name__}")
+    return Path(os.path.expanduser(path))
+
+
+def require_file(path: Path, limit: int | None = None) -> int:
+    """The size of a file that may hold a model."""
+    size = path.stat().st_size
+    if not path.is_file():
+        raise ReadError("it is not a regular file")
+    if size == 0:
+        raise ReadError("the file is empty")
+    if limit is not None and size > limit:
+        raise ReadError(f"it has {format_bytes(size)}, and the limit is {format_bytes(limit)}")
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ReadError("it is a Git LFS pointer, and not the file; run git lfs pull")
+    return size

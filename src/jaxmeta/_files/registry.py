@@ -1,0 +1,56 @@
+"""The formats. A folder is read by the first of them that finds something in it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from . import hub, numpy, orbax, safetensors, tensorflow
+from .json import file as json_file
+from .json.schema import MAX_LENGTH
+from .onnx import model as onnx
+from .stored import Contents, Options
+
+_MAX_PROTOBUF_BYTES = 2**31 - 1
+
+
+class Format(NamedTuple):
+    """`names` are globs of a file's name in lower case, which `read_file` then takes.
+
+    A folder goes to `read_folder`, which may pass with `None`, or stands for its one file that
+    matches `in_folder`. What follows `scheme://` goes to `read_url`.
+    """
+
+    label: str
+    names: tuple[str, ...] = ()
+    read_file: Callable[[Path, Options], Contents] | None = None
+    in_folder: str | None = None
+    read_folder: Callable[[Path, Options], Contents | None] | None = None
+    scheme: str | None = None
+    read_url: Callable[[str, Options], Contents] | None = None
+    max_bytes: int | None = None
+    has_signatures: bool = False
+
+
+FORMATS = [
+    Format(
+        "safetensors",
+        ("*.safetensors",),
+        safetensors.read_file,
+        read_folder=safetensors.read_folder,
+    ),
+    Format("hf://org/model", scheme="hf", read_url=hub.read_url),
+    Format("Orbax", read_folder=orbax.read_folder),
+    Format(
+        "a SavedModel",
+        (tensorflow.SAVED_MODEL,),
+        tensorflow.read_saved_model,
+        in_folder=tensorflow.SAVED_MODEL,
+        max_bytes=_MAX_PROTOBUF_BYTES,
+        has_signatures=True,
+    ),
+    Format(".pb", ("*.pb",), tensorflow.read_graph_def, max_bytes=_MAX_PROTOBUF_BYTES),
+    Format(".onnx", ("*.onnx",), onnx.read_file, in_folder="*.onnx", max_bytes=_MAX_PROTOBUF_BYTES),
+    Format(".npy", ("*.npy",), numpy.read_npy),
+    Format(".npz", ("*.npz",), numpy.read_npz, in_folder="*.npz"),
+    Format("an index or jaxmeta's JSON", ("*.json",), json_file.read_file, max_bytes=MAX_LENGTH),
+]

@@ -1,0 +1,79 @@
+"""`FlatTree`: the one view of a tree that the other rooms work with."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from .errors import MetaError, located, printable
+from .tensor import TensorMeta, names_in
+
+T = TypeVar("T")
+_LEAF = jax.tree.structure(0)
+
+
+class FlatTree:
+    """A tree's `structure`, and its tensors' `paths` and `metas`, in order.
+
+    `leaves` and `leaf_paths` also hold what is carried along, and `positions` tells where the
+    tensors stand among those. `is_lone` says that the tree is one leaf, with nothing around it.
+    """
+
+    def __init__(self, structure: Any, leaves: Iterable[Any], leaf_paths: Iterable[str]) -> None:
+        self.structure, self.leaves, self.leaf_paths = structure, tuple(leaves), tuple(leaf_paths)
+        self.is_lone: bool = structure == _LEAF
+
+    @classmethod
+    def of_one(cls, meta: TensorMeta) -> "FlatTree":
+        """A lone tensor, whose name is its path in messages."""
+        return cls(_LEAF, [meta], [meta.name or ""])
+
+    @functools.cached_property
+    def positions(self) -> tuple[int, ...]:
+        return tuple([i for i, leaf in enumerate(self.leaves) if isinstance(leaf, TensorMeta)])
+
+    @functools.cached_property
+    def metas(self) -> tuple[TensorMeta, ...]:
+        return tuple(map(self.leaves.__getitem__, self.positions))
+
+    @functools.cached_property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(map(self.leaf_paths.__getitem__, self.positions))
+
+    def dim_names(self) -> set[str]:
+        return set().union(*map(names_in, {id(meta): meta for meta in self.metas}.values()))
+
+    def each(self, fn: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
+        """`fn(path, meta, *row)` for each tensor. An error gains the path."""
+        results = []
+        for row in zip(self.paths, self.metas, *columns, strict=True):
+            try:
+                results.append(fn(*row))
+            except MetaError as error:
+                path, meta = row[:2]
+                is_located = path == meta.name and str(error).startswith(f"{printable(path)}: ")
+                raise located(None if is_located else path, error) from None
+        return results
+
+    def transform(self, fn: Callable[[TensorMeta], TensorMeta]) -> "FlatTree":
+        """The tree of a pure `fn`'s results. It runs once for a meta that several leaves share."""
+        done: dict[int, TensorMeta] = {}
+        return self.with_metas(
+            self.each(lambda _, meta: done.get(id(meta)) or done.setdefault(id(meta), fn(meta)))
+        )
+
+    def with_metas(self, metas: Sequence[TensorMeta]) -> "FlatTree":
+        return FlatTree(self.structure, self._merged(metas), self.leaf_paths)
+
+    def rebuild(self, values: Sequence[Any]) -> Any:
+        """The user's structure, with `values` in place of the tensors."""
+        return self.structure.unflatten(self._merged(values))
+
+    def _merged(self, values: Sequence[Any]) -> Sequence[Any]:
+        if len(values) == len(self.leaves):
+            return values
+        leaves = list(self.leaves)
+        for position, value in zip(self.positions, values, strict=True):
+            leaves[position] = value
+        return leaves

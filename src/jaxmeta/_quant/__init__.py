@@ -1,0 +1,1 @@
+"""Quantization and layouts: the arithmetic between real and stored values."""

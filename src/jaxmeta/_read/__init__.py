@@ -1,1 +1,0 @@
-"""From functions and files to metas."""

@@ -1,0 +1,67 @@
+"""Any part of a stored tensor is read as NumPy would slice the whole."""
+
+import json
+import os
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxmeta as jm
+from jaxmeta._files.reading import contents_of
+from jaxmeta._meta.dtypes import BY_SAFETENSORS
+
+
+def read_part(path, key, box):
+    (entry,) = (entry for entry in contents_of(path).stored if entry.key == key)
+    out = np.empty([stop - start for start, stop in box], entry.meta.dtype)
+    with entry.data.open() as read:
+        read(box, out)
+    return out
+
+
+def boxes_in(shape):
+    ends = [st.lists(st.integers(0, size), min_size=2, max_size=2).map(sorted) for size in shape]
+    return st.tuples(*(pair.map(tuple) for pair in ends))
+
+
+@pytest.mark.parametrize("code", BY_SAFETENSORS)
+@given(box=boxes_in((3, 4, 5)))
+def test_a_part_of_any_safetensors_dtype(tmp_path_factory, code, box):
+    meta = jm.TensorMeta((3, 4, 5), BY_SAFETENSORS[code])
+    data = np.random.default_rng(0).integers(2 if code == "BOOL" else 256, size=meta.nbytes)
+    data = data.astype(np.uint8).tobytes()
+    header = {
+        "z": {"dtype": "U8", "shape": [3], "data_offsets": [0, 3]},
+        "x": {"dtype": code, "shape": [3, 4, 5], "data_offsets": [3, 3 + len(data)]},
+    }
+    text = json.dumps(header).encode()
+    path = tmp_path_factory.getbasetemp() / "part.safetensors"
+    path.write_bytes(struct.pack("<Q", len(text)) + text + b"abc" + data)
+    expected = jm.from_data(meta, data, xp=np)[tuple(slice(*ends) for ends in box)]
+    assert read_part(path, "x", box).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+@given(
+    box=boxes_in((3, 4, 5)),
+    order=st.sampled_from("CF"),
+    dtype=st.sampled_from(["<i4", ">f8", ">c8"]),
+)
+def test_a_part_of_numpys_files(tmp_path_factory, save, box, order, dtype):
+    whole = np.arange(60).reshape(3, 4, 5).astype(dtype, order=order)
+    path = tmp_path_factory.getbasetemp() / ("part.npy" if save is np.save else "part.npz")
+    save(path, whole)
+    found = read_part(path, "" if save is np.save else "arr_0", box)
+    np.testing.assert_array_equal(found, whole[tuple(slice(*ends) for ends in box)])
+
+
+def test_a_file_that_changed_since_its_header_is_refused(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones(4))
+    (entry,) = contents_of(tmp_path / "x.npy").stored
+    np.save(tmp_path / "x.npy", np.zeros(4))
+    os.utime(tmp_path / "x.npy", ns=(0, 0))
+    with pytest.raises(jm.ReadError, match="x.npy: it changed"), entry.data.open() as read:
+        read(((0, 4),), np.empty(4))
