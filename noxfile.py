@@ -1,18 +1,19 @@
-"""`nox` runs all that one Python can. With CI=true it also runs the heavy sessions."""
+"""Plain `nox` runs the default sessions, on the Python that runs it. .ci/run adds the others."""
 
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import nox
 
-IN_CI = os.environ.get("CI") == "true"
 ROOT = Path(__file__).parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TEST = nox.project.dependency_groups(PYPROJECT, "test")
 BENCHMARKS = nox.project.dependency_groups(PYPROJECT, "benchmarks")
-OLDEST_JAX = ("jax==0.10.0", "jaxlib==0.10.0")
+LOWEST = [requirement.replace(">=", "==") for requirement in PYPROJECT["project"]["dependencies"]]
+REQUIRED = ["flax", "equinox", "optax", "onnx", "orbax.checkpoint"]
 TPU_SETTINGS = {
     "JAX_PLATFORMS": "cpu",
     "TPU_SKIP_MDS_QUERY": "1",
@@ -20,8 +21,6 @@ TPU_SETTINGS = {
     "TPU_ACCELERATOR_TYPE": "v5litepod-8",
     "TPU_LOG_DIR": "disabled",
 }
-
-nox.options.error_on_missing_interpreters = IN_CI
 
 
 def run_tests(session, *arguments, require=()):
@@ -38,27 +37,28 @@ def lint(session):
     session.run("ruff", "format", "--check", ".")
 
 
-@nox.session(python="3.12" if IN_CI else None)
+@nox.session
 def types(session):
-    """mypy, strictly, on the source."""
+    """mypy, strictly, on the source, and on a user's file against the installed package."""
     session.install(".[hypothesis]", "mypy")
     session.run("mypy")
+    session.run("mypy", "tests/typing/user.py")
 
 
-@nox.session(python="3.12" if IN_CI else None)
+@nox.session
 def tests(session):
     """The tests and every example in the docs, on the newest JAX that this Python can have."""
     session.install(".", *TEST)
-    run_tests(
-        session, "-n", "auto", require=["flax", "equinox", "optax", "onnx", "orbax.checkpoint"]
-    )
+    run_tests(session, "-n", "auto", require=REQUIRED)
 
 
-@nox.session(python="3.11" if IN_CI else None)
+@nox.session
 def oldest(session):
-    """The same on the oldest JAX. CI adds PyTorch, whose usual build takes gigabytes."""
-    session.install(".", *TEST, *OLDEST_JAX, *(["torch==2.13.0"] if IN_CI else []))
-    run_tests(session, "-n", "auto", require=["flax.nnx", *(["torch"] if IN_CI else [])])
+    """The same on the lowest version of every dependency that pyproject.toml allows."""
+    # The lowest NumPy was never built for later Pythons.
+    is_late = sys.version_info >= (3, 13)
+    session.install(".", *TEST, *(x for x in LOWEST if not (is_late and x.startswith("numpy"))))
+    run_tests(session, "-n", "auto", require=[*REQUIRED, "flax.nnx"])
 
 
 @nox.session
@@ -78,14 +78,21 @@ def wheel(session):
         )
 
 
-@nox.session(python="3.12" if IN_CI else None, default=IN_CI)
+@nox.session(default=False)
+def torch(session):
+    """The tests that need PyTorch, whose usual build takes gigabytes."""
+    session.install(".", *TEST, "torch==2.13.0")
+    run_tests(session, "-m", "torch", require=["torch"])
+
+
+@nox.session(default=False)
 def tensorflow(session):
     """The tests of the TensorFlow reader, whose extra is large."""
     session.install(".[tensorflow]", "hypothesis", "pytest")
     run_tests(session, "tests/test_tensorflow.py", require=["tensorflow"])
 
 
-@nox.session(python="3.12" if IN_CI else None, default=IN_CI)
+@nox.session(default=False)
 def tpu(session):
     """Compiles the constructors with the real TPU compiler. It needs Linux, and no TPU."""
     session.install(".[tpu]", "hypothesis", "pytest")
