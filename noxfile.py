@@ -13,7 +13,7 @@ PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TEST = nox.project.dependency_groups(PYPROJECT, "test")
 BENCHMARKS = nox.project.dependency_groups(PYPROJECT, "benchmarks")
 LOWEST = [requirement.replace(">=", "==") for requirement in PYPROJECT["project"]["dependencies"]]
-REQUIRED = ["flax", "equinox", "optax", "onnx", "orbax.checkpoint"]
+REQUIRED = ["einops", "flax", "equinox", "optax", "onnx", "orbax.checkpoint"]
 TPU_SETTINGS = {
     "JAX_PLATFORMS": "cpu",
     "TPU_SKIP_MDS_QUERY": "1",
@@ -81,8 +81,8 @@ def wheel(session):
 @nox.session(default=False)
 def torch(session):
     """The tests that need PyTorch, whose usual build takes gigabytes."""
-    session.install(".", *TEST, "torch==2.13.0")
-    run_tests(session, "-m", "torch", require=["torch"])
+    session.install(".", *TEST, "torch==2.13.0", "transformers")
+    run_tests(session, "-m", "torch", require=["torch", "transformers"])
 
 
 @nox.session(default=False)

@@ -24,6 +24,7 @@ ROOMS = {
     "_trace": set(),
     "_quant": {"_check"},
     "_build": {"_check", "_quant"},
+    "_port": {"_build", "_check", "_files"},
 }
 
 

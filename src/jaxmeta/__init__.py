@@ -5,7 +5,6 @@ from ._build.data.from_data import from_data, to_bytes
 from ._build.fill.constructors import full, ones, zeros
 from ._build.fill.refill import refill
 from ._check.checks import check, checked
-from ._check.comparison import diff
 from ._check.report import Diff, Mismatch
 from ._files.json.reader import from_json
 from ._files.json.writer import to_json
@@ -17,6 +16,10 @@ from ._meta.quant import QuantParams
 from ._meta.symbolic import abstract
 from ._meta.tensor import TensorMeta
 from ._meta.tree import TreeMeta, describe
+from ._port.diffing import diff
+from ._port.loading import load
+from ._port.rules.rule import Rule
+from ._port.saving.save import save
 from ._quant.calibration import calibrate
 from ._quant.quantization import dequantize, fake_quant
 from ._show.summary import summary
@@ -34,6 +37,7 @@ __all__ = [
     "OperationMeta",
     "QuantParams",
     "ReadError",
+    "Rule",
     "TensorMeta",
     "TreeMeta",
     "abstract",
@@ -50,12 +54,14 @@ __all__ = [
     "from_data",
     "from_json",
     "full",
+    "load",
     "ones",
     "quantize",
     "read",
     "read_graph",
     "refill",
     "relayout",
+    "save",
     "summary",
     "to_bytes",
     "to_json",

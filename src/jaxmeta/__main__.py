@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 
 from jax.sharding import AbstractMesh
 
-from ._check.comparison import diff
 from ._check.report import FIELDS, in_full
 from ._files.json.writer import to_json
 from ._files.opening import reading
@@ -18,6 +17,7 @@ from ._files.stored import Options
 from ._meta.errors import MetaError, printable
 from ._meta.graph import GraphMeta
 from ._meta.tree import TreeMeta
+from ._port.diffing import diff
 from ._show.summary import summary
 
 SAME, DIFFERENT, FAILED = 0, 1, 2

@@ -103,19 +103,24 @@ def _identity(array: Any) -> Any:
 def _upload(array: HostArray, target: Target, *, copy: bool) -> Any:
     # JAX reads host memory later, or keeps it for good, so it must get memory of its own.
     own: Any = _copied if copy else np.asarray
-    sharding = _landing(target)
+    sharding = landing(target)
     if is_tracing():
         return _constrain(_as_keys(jax.numpy.asarray(own(array)), target), target)
     if sharding is None:
         with own_settings():
-            return _finish(jax.device_put(own(array)), target)
-    whole = (*target.shape, *array.shape[len(target.shape) :])
+            return finish(jax.device_put(own(array)), target)
+    whole = host_shape(target)
     if array.shape != whole:
-        return _finish(jax.make_array_from_process_local_data(sharding, own(array), whole), target)
+        return finish(jax.make_array_from_process_local_data(sharding, own(array), whole), target)
     landed = jax.make_array_from_callback(
         whole, sharding, lambda at: own(array[at or ...]), array.dtype
     )
-    return _finish(landed, target)
+    return finish(landed, target)
+
+
+def host_shape(target: Target) -> tuple[int, ...]:
+    is_key = traits(target.dtype).kind == "key"
+    return (*target.shape, target.dtype.itemsize // 4) if is_key else target.shape
 
 
 def _is_retyped(target: Target) -> bool:
@@ -123,11 +128,13 @@ def _is_retyped(target: Target) -> bool:
     return target.weak_type or traits(target.dtype).kind == "key"
 
 
-def _landing(target: Target) -> Any:
+def landing(target: Target) -> Any:
+    """Where data from the host goes first."""
     return for_computing(target.sharding) if _is_retyped(target) else target.sharding
 
 
-def _finish(landed: Any, target: Target) -> Any:
+def finish(landed: Any, target: Target) -> Any:
+    """What has landed, with its last touches."""
     return _move(_as_keys(landed, target), target, copy=False) if _is_retyped(target) else landed
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -18,7 +18,16 @@ from .._meta.value import altered, per_value
 from .dims import Dims
 from .fields import differences, same_placement
 from .memo import Memo, flatten
-from .pairing import Leaf, Side, container_differences, file_spelling, pairs, renamed, side_of
+from .pairing import (
+    Leaf,
+    Rename,
+    Side,
+    container_differences,
+    file_spelling,
+    pairs,
+    renamed,
+    side_of,
+)
 from .report import FIELDS, Diff, Mismatch, contrast, worded_diff
 
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
@@ -189,47 +198,29 @@ def side_of_metas(metas: Any) -> Side:
     return side
 
 
-def diff(
-    expected: Any,
-    found: Any,
-    *,
-    strict: bool = False,
-    ignore: Iterable[str] = (),
-    skip: Iterable[str] = (),
-    subset: bool = False,
-    rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
-) -> Diff:
-    """Every way in which one tree departs from another.
-
-    Args:
-        expected: Metas, arrays or a tree of them.
-        found: The same.
-        strict: Whether to compare what makes `jit` retrace too: weak types and containers.
-        ignore: Fields to leave out, such as `"sharding"`.
-        skip: Globs of paths to leave out.
-        subset: Whether `found` may have extra leaves.
-        rename: Changes the paths of `found`: a mapping of paths or prefixes, or a function. `None`
-            drops a leaf.
-
-    Returns:
-        A `Diff`, which is empty if all agrees.
-
-    Raises:
-        MetaError: `ignore` names no field, or two leaves have one path.
-
-    >>> jm.diff({"w": jm.TensorMeta((2, 20), "float32")}, {"w": np.zeros((2, 10), "float32")})
-    the tensor does not match
-      w  shape  expected [2,20], found [2,10]
-    """
-    comparison = Comparison(strict=strict)
-    comparison.skip = as_strings(skip)
-    comparison.ignore = (*as_strings(ignore), *(["extra"] if subset else []))
-    for field in comparison.ignore:
+def ignored_fields(ignore: Iterable[str]) -> tuple[str, ...]:
+    fields = as_strings(ignore)
+    for field in fields:
         if field not in FIELDS:
             raise MetaError(
                 f"cannot ignore {field!r}: the fields are {', '.join(FIELDS)}"
                 f"{suggestions(str(field), FIELDS)}"
             )
+    return fields
+
+
+def compare(
+    expected: Any,
+    found: Any,
+    *,
+    strict: bool,
+    ignore: tuple[str, ...],
+    skip: tuple[str, ...],
+    rename: Rename | None,
+) -> Diff:
+    """`diff`, without rules."""
+    comparison = Comparison(strict=strict)
+    comparison.skip, comparison.ignore = skip, ignore
     offered = side_of_metas(found)
     comparison.add_sides(
         side_of_metas(expected), offered if rename is None else renamed(offered, rename)

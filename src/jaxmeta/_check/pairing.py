@@ -14,6 +14,8 @@ from .._meta.tensor import TensorMeta, meta_of
 from .._meta.tree import TreeMeta, collision, flat_view
 from .._meta.value import is_value
 
+Rename = Mapping[str, str | None] | Callable[[str], str | None]
+
 
 class Leaf(NamedTuple):
     path: str
@@ -71,7 +73,7 @@ def _leaf(path: str, value: Any, scalars: bool) -> Leaf | None:
     return None
 
 
-def renamed(side: Side, rename: Mapping[str, str | None] | Callable[[str], str | None]) -> Side:
+def renamed(side: Side, rename: Rename) -> Side:
     """`side` under other paths. A mapping's key is a path, or a prefix of paths."""
     if not isinstance(rename, Mapping) and not callable(rename):
         raise TypeError(f"rename is a mapping or a function, found {rename!r}")

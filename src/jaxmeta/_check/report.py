@@ -21,9 +21,11 @@ FIELDS = (
     "sharding",
     "layout",
     "quant",
+    "rule",
 )
 _FORMATS: dict[str, Any] = {"shape": format_shape, "dtype": dtype_name, "sharding": format_sharding}
 _LINES_SHOWN = 20
+_FOLDED_LINES_SHOWN = 100
 _WIDEST_ALIGNED_PATH = 60
 
 
@@ -46,7 +48,7 @@ class Mismatch(NamedTuple):
     found: Any
 
     def __str__(self) -> str:
-        return f"{_place(self)}  {self.field}  {contrast(self)}"
+        return f"{_place(self.path)}  {self.field}  {contrast(self)}"
 
 
 def contrast(mismatch: Mismatch, note: str = "") -> str:
@@ -56,14 +58,16 @@ def contrast(mismatch: Mismatch, note: str = "") -> str:
         text = f"expected {altered(expected, name=None)}"
     elif field == "extra":
         text = f"found {altered(found, name=None)}"
+    elif field == "rule":
+        text = f"{expected!r} matches nothing"
     else:
         show = _FORMATS.get(field, str)
         text = f"expected {show(expected)}, found {show(found)}"
     return f"{text}   ({note})" if note else text
 
 
-def _place(mismatch: Mismatch) -> str:
-    return printable(mismatch.path) or "(root)"
+def _place(path: str) -> str:
+    return printable(path) or "(root)"
 
 
 class Diff(tuple[Mismatch, ...]):
@@ -79,6 +83,8 @@ class Diff(tuple[Mismatch, ...]):
     # Stored pickles set these two by name.
     _total: int = 0
     _wordings: Mapping[int, str] = types.MappingProxyType({})
+    # Each line's place, field and words, if it may stand for several mismatches.
+    _lines: Sequence[tuple[str, str, str]] = ()
 
     def __new__(cls, mismatches: Iterable[Mismatch] = (), /) -> Self:
         return super().__new__(cls, mismatches)
@@ -92,7 +98,7 @@ class Diff(tuple[Mismatch, ...]):
             else m
             for m in self
         ]
-        return Diff, (mismatches,), {"_total": self._total, "_wordings": wordings}
+        return Diff, (mismatches,), vars(self) | {"_wordings": wordings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -101,29 +107,31 @@ class Diff(tuple[Mismatch, ...]):
                 unpickled_dtype(side)
 
     def __repr__(self) -> str:
-        return self._format(_LINES_SHOWN)
+        return self._format(_FOLDED_LINES_SHOWN if self._lines else _LINES_SHOWN)
 
     def _format(self, limit: int | None) -> str:
         if not self:
             return "no differences"
-        shown = self[:limit]
-        path_width = min(max(len(_place(mismatch)) for mismatch in shown), _WIDEST_ALIGNED_PATH)
-        field_width = max(len(mismatch.field) for mismatch in shown)
+        shown = self._lines[:limit] or [
+            (mismatch.path, mismatch.field, self._wordings.get(index) or contrast(mismatch))
+            for index, mismatch in enumerate(self[:limit])
+        ]
+        path_width = min(max(len(_place(path)) for path, _, _ in shown), _WIDEST_ALIGNED_PATH)
+        field_width = max(len(field) for _, field, _ in shown)
         lines = [self._headline()]
-        for index, mismatch in enumerate(shown):
-            wording = printable(self._wordings.get(index) or contrast(mismatch))
+        for path, field, wording in shown:
             lines.append(
-                f"{_place(mismatch):{path_width}}  {mismatch.field:{field_width}}  {wording}"
+                f"{_place(path):{path_width}}  {field:{field_width}}  {printable(wording)}"
             )
-        if rest := collections.Counter(mismatch.field for mismatch in self[len(shown) :]):
+        if rest := collections.Counter(line[1] for line in (self._lines or self)[len(shown) :]):
             counts = ", ".join(f"{count:,} {field}" for field, count in rest.most_common())
             lines.append(f"... and {rest.total():,} more: {counts}")
         return "\n  ".join(lines)
 
     def _headline(self) -> str:
-        count = len({mismatch.path for mismatch in self if mismatch.field != "structure"})
+        count = len({x.path for x in self if x.field not in ("structure", "rule")})
         if not count:
-            return "the containers do not match"
+            return f"the {'rules' if self[0].field == 'rule' else 'containers'} do not match"
         if self._total <= 1 and count == 1:
             return "the tensor does not match"
         verb = "does" if count == 1 else "do"
@@ -135,6 +143,15 @@ def worded_diff(found: Sequence[tuple[Mismatch, str]], total: int) -> Diff:
     diff = Diff(mismatch for mismatch, _ in found)
     diff._total = total
     diff._wordings = {index: text for index, (_, text) in enumerate(found) if text}
+    return diff
+
+
+def folded_diff(
+    mismatches: Iterable[Mismatch], lines: Sequence[tuple[str, str, str]], total: int
+) -> Diff:
+    """A `Diff` that prints as these lines, each a place, a field and words."""
+    diff = Diff(mismatches)
+    diff._total, diff._lines = total, lines
     return diff
 
 

@@ -16,12 +16,13 @@ from numpy.lib import format as npy
 from .._meta.dtypes import STRING, as_dtype
 from .._meta.errors import MetaError, ReadError, locating
 from .._meta.host import HostArray
+from .._meta.placement import Box
 from .._meta.tensor import TensorMeta
 from .._meta.tree import as_tree
 from .._meta.value import altered
 from .opening import reading
 from .raw import RawTensor, SeenFile
-from .stored import Box, Contents, Options, ReadPart, Stored
+from .stored import Contents, Options, ReadPart, Stored
 
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit
 

@@ -13,8 +13,9 @@ import numpy as np
 from .._meta.dtypes import traits
 from .._meta.errors import ReadError
 from .._meta.host import HostArray, require_bool_bytes, unpack_bits
+from .._meta.placement import Box
 from .opening import reading
-from .stored import Box, ReadPart
+from .stored import ReadPart
 
 
 class SeenFile:

@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from .._meta.graph import GraphMeta
 from .._meta.host import HostArray
+from .._meta.placement import Box
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta
 from .nesting import nest
 
-Box: TypeAlias = tuple[tuple[int, int], ...]  # for each dim, a start and a stop
 # It fills a row-major array, of the box's shape and the meta's dtype, with that part of a tensor.
 ReadPart: TypeAlias = Callable[[Box, HostArray], None]
 

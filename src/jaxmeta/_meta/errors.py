@@ -72,6 +72,18 @@ class UnknownNameError(_AlsoBuiltIn, KeyError):
     __str__ = MetaError.__str__
 
 
+class WriteError(_AlsoBuiltIn, OSError):
+    """The system refused to write."""
+
+    __str__ = MetaError.__str__
+
+
+class ExistsError(_AlsoBuiltIn, FileExistsError):
+    """Writing would replace what is there."""
+
+    __str__ = MetaError.__str__
+
+
 def _unpickle(name: str, args: tuple[Any, ...]) -> Exception:
     return next(cls for cls in _AlsoBuiltIn.__subclasses__() if cls.__name__ == name)(*args)
 

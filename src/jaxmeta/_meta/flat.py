@@ -66,6 +66,11 @@ class FlatTree:
     def with_metas(self, metas: Sequence[TensorMeta]) -> "FlatTree":
         return FlatTree(self.structure, self._merged(metas), self.leaf_paths)
 
+    def only(self, indices: Sequence[int]) -> "FlatTree":
+        """A list of some of the tensors, under the paths that they have here."""
+        metas, paths = ([column[index] for index in indices] for column in (self.metas, self.paths))
+        return FlatTree(jax.tree.structure([0] * len(metas)), metas, paths)
+
     def rebuild(self, values: Sequence[Any]) -> Any:
         """The user's structure, with `values` in place of the tensors."""
         return self.structure.unflatten(self._merged(values))

@@ -18,7 +18,7 @@ def join(*parts: str) -> str:
 
 
 def flatten_with_paths(
-    tree: Any, is_leaf: Callable[[Any], bool], *, whole: Container[str] = ()
+    tree: Any, is_leaf: Callable[[Any], bool], *, whole: Container[str] = (), separator: str = "/"
 ) -> tuple[list[str], list[Any], Any]:
     """The paths, the leaves and the structure of `tree`. A list at a `whole` path is a leaf."""
     variable_type = getattr(sys.modules.get("flax.nnx"), "Variable", ())
@@ -28,7 +28,7 @@ def flatten_with_paths(
         if variables:
             # An NNX Variable only wraps its value, so the key that follows it says nothing.
             keys = tuple(key for depth, key in enumerate(keys) if keys[:depth] not in variables)
-        return path_text(keys)
+        return separator.join(map(_key_text, keys))
 
     def visit(keys: tuple[Any, ...], node: Any) -> bool:
         if isinstance(node, variable_type):

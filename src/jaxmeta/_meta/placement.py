@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -13,6 +13,7 @@ from .errors import MetaError
 from .shapes import Shape, format_shape
 
 Splits: TypeAlias = tuple[tuple[str, ...], ...]  # for each dim, the mesh axes that split it
+Box: TypeAlias = tuple[tuple[int, int], ...]  # for each dim, a start and a stop
 
 
 def as_sharding(placement: Any) -> Sharding | None:
@@ -160,6 +161,12 @@ def shard_shape(sharding: Sharding, shape: Shape | None) -> Shape | None:
                 )
             dims[axis] = dim // ways
     return tuple(dims)
+
+
+def box_of(index: Sequence[slice] | None, shape: Sequence[int]) -> Box:
+    """The box of a shard's index, which may leave out the last dims."""
+    slices = (*(index or ()), *[slice(None)] * len(shape))
+    return tuple([part.indices(size)[:2] for part, size in zip(slices, shape, strict=False)])
 
 
 def format_spec(spec: PartitionSpec) -> str:

@@ -168,7 +168,7 @@ def _infer_flat_shapes(sources: list[Data], comparison: Comparison) -> None:
 def _deliver(source: Data, target: Any, *, copy: bool | None) -> Any:
     values = source.values()
     if source.meta.quant is not None and not isinstance(values, jax.Array):
-        _require_stored_range(source.meta, to_numpy(values))
+        require_stored_range(source.meta, to_numpy(values))
     result = place(fetch(values) if source.share else values, target, copy=bool(copy))
     if copy is False and 0 not in target.shape and not _shares_memory(result, source.original):
         raise MetaError(
@@ -179,7 +179,7 @@ def _deliver(source: Data, target: Any, *, copy: bool | None) -> Any:
     return result
 
 
-def _require_stored_range(meta: Any, values: Any) -> None:
+def require_stored_range(meta: Any, values: Any) -> None:
     if (meta.quant.bits or meta.quant.narrow) and values.size:
         low, high = stored_range(meta.dtype, meta.quant.bits, meta.quant.narrow)
         for extreme in (float(values.min()), float(values.max())):

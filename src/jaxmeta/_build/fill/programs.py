@@ -17,7 +17,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from ..._meta.dtypes import traits
-from ..placing import Target, explicit_part, for_computing, with_weak_type
+from ..placing import Target, explicit_part, for_computing, host_shape, with_weak_type
 from .seeds import RealSeed
 
 # Compile time grows faster than the number of outputs.
@@ -102,8 +102,7 @@ def _grow(seed: Any, target: Target, *, may_be_nested: bool) -> Any:
 def host_views(target: Target, count: int, seed: Any) -> list[Any]:
     """The values of `count` arrays, as views that take no memory until they are placed."""
     seed = seed.stored(np) if isinstance(seed, RealSeed) else seed
-    words = [target.dtype.itemsize // 4] if traits(target.dtype).kind == "key" else []
-    return [np.broadcast_to(seed, (*target.shape, *words))] * count
+    return [np.broadcast_to(seed, host_shape(target))] * count
 
 
 def over_tracers(target: Target, seed: Any, *tracers: Any) -> list[Any]:

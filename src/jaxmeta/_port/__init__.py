@@ -1,0 +1,1 @@
+"""Weights between a file and a model: `Rule`, `load` and `save`."""

@@ -1,0 +1,81 @@
+"""`diff`, which is a plain comparison without rules, and `load`'s verdict with them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._check.comparison import compare, ignored_fields
+from .._check.pairing import Leaf, Rename, Side, renamed
+from .._check.report import Diff
+from .._files.stored import Stored
+from .._meta.errors import MetaError
+from .._meta.paths import as_strings, matches
+from .._meta.tensor import TensorMeta
+from .._meta.tree import flat_view
+from .._meta.value import altered
+from .in_memory import entries_in
+from .matching.match import Match
+from .rules.rule import Rule, parsed_rules
+from .rules.templates import as_path
+
+
+def diff(
+    expected: Any,
+    found: Any,
+    *,
+    strict: bool = False,
+    ignore: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    subset: bool = False,
+    rename: Rename | None = None,
+    rules: Iterable[Rule] = (),
+) -> Diff:
+    """Every way in which one tree departs from another.
+
+    Args:
+        expected: Metas, arrays or a tree of them.
+        found: The same.
+        strict: Whether to compare what makes `jit` retrace too: weak types and containers.
+        ignore: Fields to leave out, such as `"sharding"`.
+        skip: Globs of paths to leave out.
+        subset: Whether `found` may have extra leaves.
+        rename: Changes the paths of `found`: a mapping of paths or prefixes, or a function. `None`
+            drops a leaf.
+        rules: With at least one `Rule`, the result is `load`'s verdict on `found` as its source,
+            so a dtype that `load` casts and a stored sharding are no mismatch.
+
+    Returns:
+        A `Diff`, which is empty if all agrees.
+
+    Raises:
+        MetaError: `ignore` names no field, two leaves have one path, or `strict` has `rules`.
+
+    >>> jm.diff({"w": jm.TensorMeta((2, 20), "float32")}, {"w": np.zeros((2, 10), "float32")})
+    the tensor does not match
+      w  shape  expected [2,20], found [2,10]
+    """
+    parsed, ignored, globs = parsed_rules(rules), ignored_fields(ignore), as_strings(skip)
+    if not parsed:
+        ignored += ("extra",) if subset else ()
+        return compare(expected, found, strict=strict, ignore=ignored, skip=globs, rename=rename)
+    if strict:
+        raise MetaError("strict is about what makes jit retrace, so it does not go with rules")
+    entries = entries_in(found)
+    if rename is not None:
+        entries = _renamed(entries, rename)
+    match = Match(flat_view(expected), entries, parsed, subset=subset)
+    return match.diff(
+        [
+            fault
+            for fault in match.faults
+            if fault.mismatch.field not in ignored
+            and not any(
+                matches(x, fault.mismatch.path) or matches(x, fault.place or "\0") for x in globs
+            )
+        ]
+    )
+
+
+def _renamed(entries: list[Stored], rename: Rename) -> list[Stored]:
+    named: list[TensorMeta] = [altered(entry.meta, name=entry.key) for entry in entries]
+    side = renamed(Side([Leaf(as_path(x.name or ""), x, True) for x in named], None), rename)
+    return [Stored(leaf.path, altered(leaf.value, name=None)) for leaf in side.leaves if leaf]

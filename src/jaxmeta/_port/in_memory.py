@@ -1,0 +1,115 @@
+"""Arrays that are in memory, from any library, as a source to load from or as a model to save."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from .._build.casting import cast_checked
+from .._check.pairing import Leaf, file_spelling
+from .._files.stored import ReadPart, Stored
+from .._meta.arrays import is_array, is_concrete, is_number, is_torch
+from .._meta.errors import MetaError
+from .._meta.flat import FlatTree
+from .._meta.host import HostArray, fetch
+from .._meta.paths import flatten_with_paths
+from .._meta.placement import Box, box_of
+from .._meta.tensor import TensorMeta, meta_of
+from .._meta.tree import flat_view
+from .._meta.value import is_value
+from .matching.match import as_held
+
+
+def values_in(tree: Any, flat: FlatTree) -> list[Any]:
+    """The array or the number for each of a tree's tensors, or `None` where it has only a meta."""
+    paths, leaves, _ = flatten_with_paths(tree, is_value)
+    held = {
+        path: leaf
+        for path, leaf in zip(paths, leaves, strict=True)
+        if is_number(leaf) or (is_array(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct))
+    }
+    return [held.get(path) for path in flat.paths]
+
+
+def entries_in(tree: Any) -> list[Stored]:
+    """A tree's tensors as stored ones. Those that `read` described have the file's keys."""
+    if isinstance(tree, Mapping) and jax.tree_util.all_leaves([tree]):
+        tree = dict(tree)
+    flat = flat_view(tree)
+    entries = []
+    for path, meta, values in zip(flat.paths, flat.metas, values_in(tree, flat), strict=True):
+        key = file_spelling(Leaf(path, meta, True))
+        key = path if key == f"{path}/value" else key
+        entries.append(Stored(key, as_held(meta), None if values is None else _InMemory(values)))
+    return entries
+
+
+def require_values(array: Any) -> None:
+    if isinstance(array, jax.core.Tracer):
+        raise MetaError("a tracer has no values; call this outside jit")
+    if is_concrete(array) and array.is_deleted():
+        raise MetaError("the array was deleted or donated; use what that call returned")
+    if is_torch(array) and array.is_meta:
+        raise MetaError("a tensor on PyTorch's meta device has no values")
+
+
+def shards_of(array: Any, *, firsts_only: bool = False) -> dict[Box, Callable[[], HostArray]]:
+    """The distinct parts of an array that this process holds, each with a way to the host.
+
+    With `firsts_only`, a part that several processes hold is only one's.
+    """
+    meta: TensorMeta = meta_of(array)
+    shape: Any = as_held(meta).shape
+    if is_number(array):
+        return {(): lambda: cast_checked(array, meta.dtype)}
+    if not is_concrete(array):
+        return {box_of((), shape): lambda: fetch(array)}
+    return {
+        box_of(shard.index, shape): functools.partial(_fetch_shard, shard.data)
+        for shard in array.addressable_shards
+        if not (firsts_only and shard.replica_id)
+    }
+
+
+def _fetch_shard(data: Any) -> HostArray:
+    if next(iter(data.devices())).platform != "cpu":
+        # An array keeps its copy on the host for good, so a twin that is let go makes it.
+        data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data])
+    return fetch(data)
+
+
+class _InMemory(NamedTuple):
+    array: Any
+
+    @property
+    def is_sequential(self) -> bool:
+        # What is on an accelerator comes to the host once for each `open`.
+        if is_concrete(self.array):
+            return any(device.platform != "cpu" for device in self.array.sharding.device_set)
+        return is_torch(self.array) and self.array.device.type != "cpu"
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[ReadPart]:
+        require_values(self.array)
+        shards, fetched = shards_of(self.array), dict[Box, HostArray]()
+
+        def read(box: Box, out: HostArray) -> None:
+            filled = 0
+            for held, get in shards.items():
+                common = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, held, strict=True)]
+                if all(start < stop for start, stop in common):
+                    if held not in fetched:
+                        fetched[held] = get()
+                    values = fetched[held][_index(common, held)]
+                    out[_index(common, box)] = values
+                    filled += values.size
+            if filled < out.size:
+                raise MetaError("other processes hold parts of it that this one needs")
+
+        yield read
+
+
+def _index(part: list[tuple[int, int]], box: Box) -> Any:
+    return *(slice(a - c, b - c) for (a, b), (c, _) in zip(part, box, strict=True)), ...

@@ -1,0 +1,252 @@
+"""`load`."""
+
+import collections
+import functools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, overload
+
+import jax
+
+from .._build.ambient import is_tracing
+from .._build.casting import cast_checked
+from .._build.data.from_data import require_stored_range
+from .._build.memory import require_room
+from .._build.placing import Library, Target
+from .._build.resolving import library_of, resolve
+from .._build.shards import Assembly, devices_by_box
+from .._files.opening import reading
+from .._files.reading import contents_of
+from .._files.stored import Stored
+from .._meta.dtypes import traits
+from .._meta.errors import MetaError, ReadError, located, locating
+from .._meta.flat import FlatTree
+from .._meta.placement import find_device
+from .._meta.tensor import TensorMeta
+from .._meta.tree import flat_view
+from .._meta.value import altered
+from .in_memory import entries_in, values_in
+from .matching.match import Match
+from .moving.chunks import Chunk, chunks_of
+from .moving.converting import changes_values, transfer
+from .moving.links import view, volume
+from .moving.waves import Part, copies_in, in_waves, parts_of
+from .moving.workers import Job, Workers, aligned, require_progress, working
+from .processes import Team
+from .rules.rule import Rule, parsed_rules
+
+
+@overload
+def load(
+    metas: TensorMeta,
+    source: Any,
+    *,
+    rules: Iterable[Rule] = (),
+    subset: bool = False,
+    device: Any = None,
+    xp: None = None,
+    progress: bool | None = None,
+) -> jax.Array: ...
+@overload
+def load(
+    metas: object,
+    source: Any,
+    *,
+    rules: Iterable[Rule] = (),
+    subset: bool = False,
+    device: Any = None,
+    xp: Any = None,
+    progress: bool | None = None,
+) -> Any: ...
+def load(
+    metas: Any,
+    source: Any,
+    *,
+    rules: Iterable[Rule] = (),
+    subset: bool = False,
+    device: Any = None,
+    xp: Any = None,
+    progress: bool | None = None,
+) -> Any:
+    """Reads weights straight into their shards, once the headers are seen to fit the model.
+
+    Floats are cast to floats, rounding, and integers to integers. Where the arrays span several
+    processes, each must make the call, and reads only its own part.
+
+    Args:
+        metas: The model: a meta, or a tree of metas and arrays. Named and unknown dims, and an
+            unknown dtype, are taken from the file.
+        source: safetensors (a file, an index, a folder or `hf://org/model`), `.npy`, `.npz`, or a
+            tree or mapping of JAX, NumPy or PyTorch arrays.
+        rules: How the stored tensors relate to the model's. A tensor that no `Rule` matches is
+            looked for under its own path.
+        subset: Whether stored tensors may go unused, without a rule that leaves them out.
+        device: A `Device`, a `Sharding` or a name such as `"gpu:1"`. It overrides the metas' own.
+        xp: `numpy` or `torch`, for that library's arrays in place of JAX's.
+        progress: Whether to show a bar. `None` shows one for long work, in a terminal or notebook.
+
+    Returns:
+        Arrays that own their memory, in the structure of `metas`. Where a rule leaves a tensor
+        out, it is the array that `metas` held there, or `None`.
+
+    Raises:
+        MismatchError: The headers do not fit. It lists every fault, and no weight has been read.
+        ReadError: The source cannot be read, or changed meanwhile.
+        MetaError: A value does not fit its dtype, or an array cannot be built or placed.
+
+    >>> np.savez("model.npz", **{"dense.weight": np.ones((3, 2), "float32")})
+    >>> model = {"dense": {"kernel": jm.TensorMeta((2, 3), "bfloat16")}}
+    >>> rules = [jm.Rule("{*p}.weight", "{*p}/kernel", "o i -> i o")]
+    >>> print(jm.describe(jm.load(model, "model.npz", rules=rules)["dense"]["kernel"]))
+    bfloat16[2,3]
+    """
+    flat, library = flat_view(metas), library_of(xp)
+    require_progress(progress)
+    if is_tracing():
+        raise MetaError("load reads files and places arrays, so call it outside jit")
+    override = find_device(device) if library == "jax" else None
+    team = Team(override or meta.sharding for meta in flat.metas if library == "jax")
+    loader = _Loader(flat, library, device)
+    team.step(lambda: loader.plan(source, rules, subset=subset))
+    team.step(lambda: loader.read(progress))
+    held = values_in(metas, flat) if None in loader.assemblies else loader.assemblies
+    arrays = [x.array if x else own for x, own in zip(loader.assemblies, held, strict=True)]
+    return flat.rebuild(arrays)
+
+
+class _Loader:
+    def __init__(self, flat: FlatTree, library: Library, device: Any) -> None:
+        self.flat, self.library, self.device = flat, library, device
+        self.assemblies: list[Assembly | None] = []
+
+    def plan(self, source: Any, rules: Iterable[Rule], *, subset: bool) -> None:
+        parsed = parsed_rules(rules)
+        if isinstance(source, str | os.PathLike):
+            entries, _, out_of_reach = contents_of(source)
+        else:
+            entries, out_of_reach = entries_in(source), {}
+        self.match = Match(self.flat, entries, parsed, subset=subset)
+        used = [entry for group in self.match.groups for entry in group.stored.values()]
+        for entry in used:
+            if entry.key in out_of_reach:
+                with reading(source):
+                    raise ReadError(out_of_reach[entry.key])
+        self.match.require()
+        for entry in used:
+            if entry.data is None:
+                _refuse_description(source, entry)
+        targets = self._targets()
+        require_room(targets)
+        self.assemblies = [target and Assembly(target) for target in targets]
+
+    def _targets(self) -> list[Target | None]:
+        """The metas as the file has settled them, and as `device` and `xp` would have them."""
+        flat, settled = self.flat, self.match.metas
+        wanted = [at for at, meta in enumerate(settled) if meta is not None]
+        chosen = flat.only(wanted)
+
+        def final(_: str, meta: TensorMeta, held: Any) -> TensorMeta:
+            if meta.is_static and meta.dtype is not None:
+                return meta
+            is_key = meta.dtype is not None and traits(meta.dtype).kind == "key"
+            shape, dtype = (held.shape[:-1], meta.dtype) if is_key else (held.shape, held.dtype)
+            return altered(meta, shape=shape, dtype=dtype, layout=None, quant=None)
+
+        finals = chosen.with_metas(chosen.each(final, (settled[at] for at in wanted)))
+        found = dict(zip(wanted, resolve(finals, "data", self.library, self.device), strict=True))
+        return [found.get(at) for at in range(len(settled))]
+
+    def read(self, progress: bool | None) -> None:
+        assemblies: list[Any] = self.assemblies
+        metas: list[Any] = self.match.metas
+        sets = parts_of(
+            self.match.groups,
+            lambda at: devices_by_box(assemblies[at].target),
+            lambda at: metas[at].dtype.itemsize,
+        )
+        in_transit: list[Any] = []
+        with working(
+            "loading", sum(x.nbytes for parts in sets for x in parts), progress
+        ) as workers:
+            for wave in in_waves(sets):
+                for part in wave:
+                    self._allocate(part, metas[part.position].dtype)
+                workers.run(self._jobs(wave, workers))
+                # One wave is read while the one before goes to its devices, and no more.
+                jax.block_until_ready(in_transit)
+                in_transit = self._place(wave)
+        jax.block_until_ready(in_transit)
+        for assembly in filter(None, self.assemblies):
+            if assembly.array is None:  # It is all on other processes' devices.
+                assembly.add({})
+
+    def _allocate(self, part: Part, dtype: Any) -> None:
+        is_padded = part.is_padded
+        if is_padded:
+            with locating(self.flat.paths[part.position]):
+                cast_checked(0, dtype)
+        part.values = aligned([stop - start for start, stop in part.box], dtype, zeroed=is_padded)
+
+    def _jobs(self, wave: list[Part], workers: Workers) -> Iterator[Job]:
+        for entry, copies in copies_in(wave):
+            chunks = chunks_of(entry.meta, copies)
+            is_sequential = entry.data is not None and entry.data.is_sequential
+            for run in [list(chunks)] if is_sequential else ([chunk] for chunk in chunks):
+                yield functools.partial(self._read_chunks, entry, run, workers)
+
+    def _read_chunks(self, entry: Any, chunks: Sequence[Chunk], workers: Workers) -> int:
+        nbytes, part = 0, chunks[0].copies[0].part
+        try:
+            with entry.data.open() as read:
+                for chunk in chunks:
+                    scratch = workers.scratch(chunk.shape, entry.meta.dtype)
+                    for index, copy in enumerate(chunk.copies):
+                        link, block, part = copy
+                        source = view(scratch, chunk.box, link.stored, block)
+                        target = view(part.values, part.box, link.model, block)
+                        nbytes += volume(block) * target.itemsize
+                        if len(chunk.copies) == 1 and _is_direct(
+                            source, target, scratch, copy.rule
+                        ):
+                            read(chunk.box, target.reshape(scratch.shape))
+                            continue
+                        if not index:
+                            read(chunk.box, scratch)
+                        transfer(source, target, copy.rule, is_saving=False)
+        except ReadError:
+            raise
+        except MetaError as error:
+            raise located(self.match.both_names(part.position, entry.key), error) from None
+        return nbytes
+
+    def _place(self, wave: list[Part]) -> list[Any]:
+        by_position: dict[int, Any] = collections.defaultdict(dict)
+        for part in wave:
+            by_position[part.position][part.box], part.values = part.values, None
+        in_transit = []
+        for at, parts in by_position.items():
+            assembly: Any = self.assemblies[at]
+            for values in parts.values() if self.flat.metas[at].quant else ():
+                with locating(self.flat.paths[at]):
+                    require_stored_range(self.flat.metas[at], values)
+            in_transit += assembly.add(parts)
+        return in_transit
+
+
+def _is_direct(source: Any, target: Any, chunk: Any, rule: Rule) -> bool:
+    """Whether a chunk can be read into its place as it is."""
+    is_alike = source.flags.c_contiguous and target.flags.c_contiguous
+    return (
+        is_alike
+        and source.size == chunk.size
+        and not changes_values(source.dtype, target.dtype, rule)
+    )
+
+
+def _refuse_description(source: Any, entry: Stored) -> None:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source is a path or arrays, and only describes {entry.key!r}")
+    with reading(source):
+        raise ReadError(
+            f"{entry.key!r} can be described but not loaded; load takes safetensors, .npy and .npz"
+        )

@@ -1,0 +1,1 @@
+"""Moving elements between stored tensors and a model's shards, in either direction."""

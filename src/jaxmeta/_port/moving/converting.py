@@ -1,0 +1,130 @@
+"""Copying between two views of a block, with the cast and the arithmetic that a rule calls for."""
+
+import functools
+import itertools
+import re
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..._build.casting import cast_checked
+from ..._meta.dtypes import DType, as_dtype, integer_range, traits
+from ..._meta.errors import MetaError
+from ..._meta.host import HostArray
+from ..rules.rule import Rule
+
+# A transpose goes in bands of this many rows, whose cache lines then serve the next columns too.
+_BAND = 256
+# NumPy's innermost loop costs as much to start as to run over this many elements.
+_SHORTEST_LOOP = 8
+
+
+def changes_values(source: DType, target: DType, rule: Rule) -> bool:
+    return source != target or rule.scale != 1 or rule.offset != 0
+
+
+def transfer(source: HostArray, target: HostArray, rule: Rule, *, is_saving: bool) -> None:
+    if changes_values(source.dtype, target.dtype, rule):
+        source = converted(source, target.dtype, rule, is_saving=is_saving)
+    _copy(source, target)
+
+
+def converted(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:
+    """`values` in `dtype`. A float may round, and nothing else may change."""
+    repeated = values
+    values = values[*(slice(None if stride else 1) for stride in values.strides), ...]
+    if rule.scale != 1 or rule.offset != 0:
+        values = _scaled(values, dtype, rule, is_saving=is_saving)
+    if not _holds_all(dtype, as_dtype(values)):
+        if values.dtype.isbuiltin == 2:
+            # ml_dtypes' own reductions are slow.
+            values = values.astype(np.float32 if traits(values.dtype).kind == "float" else np.int8)
+        low, high = _safe_range(dtype)
+        if (
+            values.dtype.kind == "c"
+            or not low <= values.min().item() <= values.max().item() <= high
+        ):
+            values = _cast_slowly(values, dtype)
+    if values.dtype.isbuiltin == dtype.isbuiltin == 2 and values.dtype != dtype:
+        # Not every pair of ml_dtypes' types has a cast.
+        values = values.astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        return np.broadcast_to(values.astype(dtype, copy=False), repeated.shape)
+
+
+def _cast_slowly(values: HostArray, dtype: DType) -> HostArray:
+    try:
+        return cast_checked(values, dtype)
+    except MetaError as error:
+        # The index is one within this block, which means nothing to the caller.
+        raise MetaError(re.sub(r" at index \[.*?\]", "", str(error))) from None
+
+
+def _scaled(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:
+    kind, factors = traits(dtype).kind, [abs(x) for x in (rule.scale, rule.offset) if x]
+    is_wide = max(values.itemsize, dtype.itemsize) > (8 if kind == "complex" else 4)
+    is_wide = is_wide or not 1e-30 < min(factors) <= max(factors) < 1e30
+    working: Any = ((np.float32, np.float64), (np.complex64, np.complex128))[kind == "complex"][
+        is_wide
+    ]
+    with np.errstate(all="ignore"):
+        result = values.astype(working)
+        # Adding an offset of 0 would turn -0.0 into 0.0.
+        if is_saving and rule.offset:
+            result -= working(rule.offset)
+        (np.divide if is_saving else np.multiply)(result, working(rule.scale), out=result)
+        if not is_saving and rule.offset:
+            result += working(rule.offset)
+        if not np.isfinite(result).all():
+            lost = np.isfinite(values.astype(working)) & ~np.isfinite(result)
+            if lost.any():
+                raise MetaError(
+                    f"the value {values[lost][0]} overflows by the scale and the offset"
+                )
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _holds_all(target: DType, source: DType) -> bool:
+    """Whether no value of `source` can be out of `target`'s range."""
+    row = traits(target)
+    if row.kind == "int":
+        (low, high), (least, most) = integer_range(target), integer_range(source)
+        return low <= least and most <= high
+    if target is source:
+        return True
+    # Only the wider floats are sure to have infinities, NaN, a zero and a sign.
+    return row.bits >= 16 and float(ml_dtypes.finfo(source).max) <= float(
+        ml_dtypes.finfo(target).max
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _safe_range(dtype: DType) -> tuple[float, float]:
+    if traits(dtype).kind == "int":
+        return integer_range(dtype)
+    info = ml_dtypes.finfo(dtype)
+    return float(info.min), float(info.max)
+
+
+def _copy(source: HostArray, target: HostArray) -> None:
+    """`target[...] = source`, in an order that keeps NumPy's loops long and their reads cached."""
+    bits = "V16" if target.itemsize == 16 else f"u{target.itemsize}"
+    source, target = source.view(bits), target.view(bits)
+    sizes, into, out_of = target.shape, target.strides, source.strides
+    axes = sorted((axis for axis, size in enumerate(sizes) if size > 1), key=into.__getitem__)
+    if len(axes) < 2 or target.size < 2**12:
+        target[...] = source
+        return
+    index: list[Any] = [[slice(None)] for _ in sizes]
+    inner, outer = axes[:2]
+    is_one_loop = (
+        into[outer] == into[inner] * sizes[inner] and out_of[outer] == out_of[inner] * sizes[inner]
+    )
+    if sizes[inner] < _SHORTEST_LOOP and not is_one_loop:
+        index[inner], inner = range(sizes[inner]), outer
+    if abs(out_of[inner]) >= 64:
+        index[inner] = [slice(at, at + _BAND) for at in range(0, sizes[inner], _BAND)]
+    for at in itertools.product(*index):
+        target[at] = source[at]

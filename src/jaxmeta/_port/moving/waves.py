@@ -1,0 +1,121 @@
+"""Which parts of the model are on the host at once, and the copies that fill or empty them."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..._files.stored import Stored
+from ..._meta.placement import Box
+from ..matching.groups import Group, Member
+from ..rules.rule import Rule
+from .links import Block, Link, clipped, links_of, pinned, volume
+
+# A part that is larger makes a wave by itself.
+MAX_WAVE_BYTES = 2**30
+# A tensor's chunks are each compared with all its copies in a wave, so those must be few.
+MAX_WAVE_PARTS = 1024
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Part:
+    """A box of the model's tensor at `position`. It has `values` on the host during its wave."""
+
+    position: int
+    box: Box
+    nbytes: int
+    group: Group
+    member: Member
+    links: Sequence[Link]
+    values: Any = None
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether the tensor has elements that no stored one stands for."""
+        fit, slot = self.group.fit, self.member[0]
+        linked = sum(
+            volume(pinned(link.whole, link.unstacked, self.member[1]))
+            for link in self.links
+            if link.model_slot == slot
+        )
+        shape: Any = fit and fit.model_shapes[slot]
+        return linked < volume(tuple((0, size) for size in shape))
+
+
+class Copy(NamedTuple):
+    """A block that lies within one stored tensor and one part."""
+
+    link: Link
+    block: Block
+    part: Part
+
+    @property
+    def rule(self) -> Rule:
+        return self.part.group.rule.rule
+
+
+def parts_of(
+    groups: Iterable[Group],
+    boxes_at: Callable[[int], Iterable[Box]],
+    itemsize_at: Callable[[int], int],
+) -> list[list[Part]]:
+    """The parts, in sets that share stored tensors, which are read once if a set stays together."""
+    links: dict[tuple[int, int], list[Link]] = {}
+    sets: list[list[Part]] = []
+    set_of: dict[str, list[Part]] = {}
+    for group in groups:
+        rule = group.rule
+        if group.fit is None:
+            continue
+        key = id(group.fit), id(rule)
+        if key not in links:
+            links[key] = links_of(group.fit, rule.stacked, rule.unstacked)
+        keys = [entry.key for entry in group.stored.values()]
+        parts = next((set_of[key] for key in keys if key in set_of), None)
+        if parts is None:
+            sets.append(parts := [])
+        set_of.update(dict.fromkeys(keys, parts))
+        for member, at in group.model.items():
+            size = itemsize_at(at)
+            parts += [
+                Part(at, box, volume(box) * size, group, member, links[key]) for box in boxes_at(at)
+            ]
+    return sets
+
+
+def in_waves(sets: Iterable[list[Part]]) -> Iterator[list[Part]]:
+    wave: list[Part] = []
+    nbytes = 0
+    for parts in sets:
+        is_small = len(parts) <= MAX_WAVE_PARTS and _nbytes(parts) <= MAX_WAVE_BYTES
+        for more in [parts] if is_small else ([part] for part in parts):
+            is_full = len(wave) + len(more) > MAX_WAVE_PARTS
+            if wave and (is_full or nbytes + _nbytes(more) > MAX_WAVE_BYTES):
+                yield wave
+                wave, nbytes = [], 0
+            wave += more
+            nbytes += _nbytes(more)
+    if wave:
+        yield wave
+
+
+def _nbytes(parts: list[Part]) -> int:
+    return sum(part.nbytes for part in parts)
+
+
+def copies_in(wave: Iterable[Part]) -> Iterable[tuple[Stored, list[Copy]]]:
+    """Each stored tensor that these parts touch, with its copies."""
+    entries: dict[str, Stored] = {}
+    copies: dict[str, list[Copy]] = collections.defaultdict(list)
+    for part in wave:
+        slot, index = part.member
+        for link in part.links:
+            if link.model_slot != slot or not part.nbytes:
+                continue
+            for block in clipped(link.model, pinned(link.whole, link.unstacked, index), part.box):
+                for at in itertools.product(*(range(*block[axis]) for axis in link.stacked)):
+                    entry = part.group.stored[link.stored_slot, at]
+                    entries[entry.key] = entry
+                    copies[entry.key].append(Copy(link, pinned(block, link.stacked, at), part))
+    return zip(entries.values(), copies.values(), strict=True)

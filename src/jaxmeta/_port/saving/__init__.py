@@ -1,0 +1,1 @@
+"""Writing safetensors, so that a checkpoint is never seen half made."""

@@ -1,0 +1,106 @@
+"""Loading through the real huggingface_hub, from a hub that is served here."""
+
+import hashlib
+import http.server
+import json
+import re
+import threading
+
+import numpy as np
+import pytest
+
+import jaxmeta as jm
+
+pytest.importorskip("huggingface_hub")
+COMMIT = "1" * 40
+STORED = {name: np.full((64, 1024), index, "f4") for index, name in enumerate("ab")}
+LOAD = """
+import json, sys, numpy as np, jaxmeta as jm
+for address, shapes in json.loads(sys.argv[1]):
+    try:
+        model = {name: jm.TensorMeta(shape, "bf16") for name, shape in shapes.items()}
+        found = jm.load(model, address, subset=True, xp=np) if shapes else jm.read(address)
+        print(*(float(x[0, 0]) for x in found.values()))
+    except jm.MetaError as error:
+        print(type(error).__name__, str(error).splitlines()[0])
+"""
+A, B = ({name: STORED[name].shape} for name in "ab")
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """A server of the models in a folder, which notes each file that is fetched whole."""
+    jm.save(STORED, tmp_path / "org/sharded", max_file_bytes=1)
+    jm.save(STORED, tmp_path / "org/single")
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            parts = re.fullmatch(r"/(\w+/\w+)/resolve/\w+/([\w.-]+)", self.path)
+            if not parts or not (file := tmp_path / parts[1] / parts[2]).exists():
+                self.send_response(404)
+                self.send_header("X-Error-Code", "EntryNotFound")
+                self.send_header("Content-Length", "0")
+                return self.end_headers()
+            content = file.read_bytes()
+            asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            self.send_response(206 if asked else 200)
+            self.send_header("ETag", hashlib.sha256(content).hexdigest())
+            self.send_header("X-Repo-Commit", COMMIT)
+            content = content[int(asked[1]) : int(asked[2]) + 1] if asked else content
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(content)
+                if not asked and file.suffix == ".safetensors":
+                    server.downloads.append(file.name)
+            return None
+
+        do_GET = do_HEAD
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.downloads = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_the_shards_that_are_needed_are_fetched_and_then_load_offline(
+    hub, run_python, tmp_path
+):
+    def run(*calls, offline):
+        return run_python(
+            "-c",
+            LOAD,
+            json.dumps(calls),
+            HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}",
+            HF_HOME=str(tmp_path / "cache"),
+            HF_HUB_CACHE=str(tmp_path / "cache/hub"),
+            HF_HUB_OFFLINE=str(int(offline)),
+            HF_HUB_DISABLE_TELEMETRY="1",
+            NO_PROXY="127.0.0.1",
+        ).splitlines()
+
+    sharded, single = "hf://org/sharded", "hf://org/single"
+    assert run((sharded, {"a": (2, 2)}), (sharded, B), (single, A | B), offline=False) == [
+        "MismatchError 1 of 2 tensors does not match",
+        "1.0",
+        "0.0 1.0",
+    ]
+    assert hub.downloads == ["model-00002-of-00002.safetensors", "model.safetensors"]
+    calls = (
+        (sharded, B),
+        (single, B),
+        (f"{single}/model.safetensors", B),
+        (sharded, A),
+        (sharded, {}),
+    )
+    *loaded, lacking, unread, absent = run(*calls, ("hf://org/other", A), offline=True)
+    assert loaded == ["1.0"] * 3
+    assert lacking == unread
+    assert re.fullmatch(
+        "ReadError .* model-00001-of-00002.safetensors is not in its cache", lacking
+    )
+    assert absent.startswith("ReadError cannot read hf://org/other")
