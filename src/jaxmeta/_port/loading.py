@@ -14,7 +14,7 @@ from .._build.data.from_data import require_stored_range
 from .._build.memory import require_room
 from .._build.placing import Library, Target
 from .._build.resolving import library_of, resolve
-from .._build.shards import Assembly, devices_by_box
+from .._build.shards import Assembly, aligned
 from .._files.opening import reading
 from .._files.reading import contents_of
 from .._files.stored import Stored
@@ -27,11 +27,11 @@ from .._meta.tree import flat_view
 from .._meta.value import altered
 from .in_memory import entries_in, values_in
 from .matching.match import Match
-from .moving.chunks import Chunk, chunks_of
+from .moving.chunks import Chunk, chunks_of, in_batches
 from .moving.converting import changes_values, transfer
 from .moving.links import view, volume
 from .moving.waves import Part, copies_in, in_waves, parts_of
-from .moving.workers import Job, Workers, aligned, require_progress, working
+from .moving.workers import Job, Workers, require_progress, working
 from .processes import Team
 from .rules.rule import Rule, parsed_rules
 
@@ -161,7 +161,7 @@ class _Loader:
         metas: list[Any] = self.match.metas
         sets = parts_of(
             self.match.groups,
-            lambda at: devices_by_box(assemblies[at].target),
+            lambda at: assemblies[at].boxes,
             lambda at: metas[at].dtype.itemsize,
         )
         in_transit: list[Any] = []
@@ -181,7 +181,7 @@ class _Loader:
                 assembly.add({})
 
     def _allocate(self, part: Part, dtype: Any) -> None:
-        is_padded = part.is_padded
+        is_padded = part.member[0] in part.group.rule.padded
         if is_padded:
             with locating(self.flat.paths[part.position]):
                 cast_checked(0, dtype)
@@ -191,7 +191,7 @@ class _Loader:
         for entry, copies in copies_in(wave):
             chunks = chunks_of(entry.meta, copies)
             is_sequential = entry.data is not None and entry.data.is_sequential
-            for run in [list(chunks)] if is_sequential else ([chunk] for chunk in chunks):
+            for run in [list(chunks)] if is_sequential else in_batches(entry.meta, chunks):
                 yield functools.partial(self._read_chunks, entry, run, workers)
 
     def _read_chunks(self, entry: Any, chunks: Sequence[Chunk], workers: Workers) -> int:

@@ -31,6 +31,11 @@ class Chunk(NamedTuple):
 def chunks_of(meta: TensorMeta, copies: Sequence[Copy]) -> Iterator[Chunk]:
     """In the order of the file. Together they hold each copy once."""
     shape: Any = meta.shape
+    whole = tuple([(0, size) for size in shape])
+    # Most tensors are small, and are wanted whole.
+    if volume(whole) * meta.dtype.itemsize <= CHUNK_BYTES and _fill(copies, whole):
+        yield Chunk(whole, list(copies))
+        return
     units = [math.prod(shape[dim + 1 :]) * meta.dtype.itemsize for dim in range(len(shape))]
     spans = [bounds(copy.link.stored, copy.block) for copy in copies]
     needed = _needed(shape, units, copies, spans)
@@ -50,6 +55,24 @@ def chunks_of(meta: TensorMeta, copies: Sequence[Copy]) -> Iterator[Chunk]:
                 yield Chunk(box, inside)
 
 
+def in_batches(meta: TensorMeta, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    """Small chunks together, so that they share the cost of opening their file."""
+    batch, count = [], 0
+    for chunk in chunks:
+        batch.append(chunk)
+        count += volume(chunk.box)
+        if 2 * count * meta.dtype.itemsize > CHUNK_BYTES:
+            yield batch
+            batch, count = [], 0
+    if batch:
+        yield batch
+
+
+def _fill(copies: Sequence[Copy], box: Box) -> bool:
+    """Whether the copies have just as many elements as a box that holds them."""
+    return sum([volume(copy.block) for copy in copies if not copy.link.repeats]) == volume(box)
+
+
 def _needed(
     shape: tuple[int, ...], units: list[int], copies: Sequence[Copy], spans: list[Box]
 ) -> list[list[tuple[int, int]]]:
@@ -57,7 +80,7 @@ def _needed(
     hull = tuple(
         (min(a for a, _ in dim), max(b for _, b in dim)) for dim in zip(*spans, strict=True)
     )
-    is_dense = sum(volume(x.block) for x in copies if not x.link.repeats) == volume(hull)
+    is_dense = _fill(copies, hull)
     needed = []
     for dim, (size, unit) in enumerate(zip(shape, units, strict=True)):
         gap = -(-LEAST_GAP_BYTES // unit)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from typing import Any
 
@@ -18,6 +19,8 @@ from ..rules.rule import Rule
 _BAND = 256
 # NumPy's innermost loop costs as much to start as to run over this many elements.
 _SHORTEST_LOOP = 8
+# ml_dtypes copies its elements one call at a time, so they go as plain bits.
+_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("V16")}
 
 
 def changes_values(source: DType, target: DType, rule: Rule) -> bool:
@@ -109,22 +112,25 @@ def _safe_range(dtype: DType) -> tuple[float, float]:
 
 
 def _copy(source: HostArray, target: HostArray) -> None:
-    """`target[...] = source`, in an order that keeps NumPy's loops long and their reads cached."""
-    bits = "V16" if target.itemsize == 16 else f"u{target.itemsize}"
+    bits = _BITS[target.itemsize]
     source, target = source.view(bits), target.view(bits)
-    sizes, into, out_of = target.shape, target.strides, source.strides
+    for index in _passes(target.shape, target.strides, source.strides):
+        target[index] = source[index]
+
+
+@functools.lru_cache(maxsize=1024)
+def _passes(sizes: tuple[int, ...], into: tuple[int, ...], out_of: tuple[int, ...]) -> list[Any]:
+    """The parts to copy in turn, which keep NumPy's loops long and their reads cached."""
     axes = sorted((axis for axis, size in enumerate(sizes) if size > 1), key=into.__getitem__)
-    if len(axes) < 2 or target.size < 2**12:
-        target[...] = source
-        return
+    if len(axes) < 2 or math.prod(sizes) < 2**12:
+        return [...]
     index: list[Any] = [[slice(None)] for _ in sizes]
     inner, outer = axes[:2]
-    is_one_loop = (
-        into[outer] == into[inner] * sizes[inner] and out_of[outer] == out_of[inner] * sizes[inner]
-    )
+    is_one_loop = all(x[outer] == x[inner] * sizes[inner] for x in (into, out_of))
     if sizes[inner] < _SHORTEST_LOOP and not is_one_loop:
         index[inner], inner = range(sizes[inner]), outer
     if abs(out_of[inner]) >= 64:
-        index[inner] = [slice(at, at + _BAND) for at in range(0, sizes[inner], _BAND)]
-    for at in itertools.product(*index):
-        target[at] = source[at]
+        bands = -(-sizes[inner] // _BAND)
+        rows = -(-sizes[inner] // bands)
+        index[inner] = [slice(at, at + rows) for at in range(0, sizes[inner], rows)]
+    return list(itertools.product(*index))

@@ -1,8 +1,9 @@
 """Links: one set of axes, laid over a stored tensor and over the model's by strides."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -67,6 +68,8 @@ def volume(box: Box) -> int:
 
 def pinned(block: Block, axes: Sequence[int], index: Sequence[int]) -> Block:
     """`block` with one value for each of these axes."""
+    if not axes:
+        return block
     ranges = list(block)
     for axis, at in zip(axes, index, strict=True):
         ranges[axis] = at, at + 1
@@ -81,12 +84,14 @@ def _extent(terms: Terms, block: Block) -> tuple[int, int]:
     return low, high
 
 
+@functools.lru_cache(maxsize=4096)
 def bounds(dims: Dims, block: Block) -> Box:
     """The smallest box of a tensor that holds a block."""
     extents = ((offset, _extent(terms, block)) for offset, terms in dims)
     return tuple([(offset + low, offset + high) for offset, (low, high) in extents])
 
 
+@functools.lru_cache(maxsize=4096)
 def clipped(dims: Dims, block: Block, box: Box) -> list[Block]:
     """The blocks that make up what of `block` lies within a box of the tensor."""
     blocks = [block]
@@ -131,16 +136,22 @@ def intervals(offset: int, terms: Terms, block: Block, least_gap: int) -> Iterat
 
 def view(array: HostArray, box: Box, dims: Dims, block: Block) -> HostArray:
     """A block's elements, with a dim for each axis, in an array that holds one box of a tensor."""
-    strides, first = [0] * len(block), []
-    for (offset, terms), (low, _), unit in zip(dims, box, array.strides, strict=True):
-        for axis, step in terms:
-            strides[axis] = step * unit
-            offset += block[axis][0] * step
-        first.append(offset - low)
-    shape = [stop - start for start, stop in block]
+    shape, strides, first, skipped = _geometry(array.strides, box, dims, block)
     if array.flags.c_contiguous:
-        skipped = sum([at * unit for at, unit in zip(first, array.strides, strict=True)])
         return np.ndarray(shape, array.dtype, array, skipped, strides)
     # `as_strided` goes by the name of a dtype, which not all of ml_dtypes' have.
     corner = array[tuple(slice(at, None) for at in first)].view(f"V{array.itemsize}")
     return np.lib.stride_tricks.as_strided(corner, shape, strides).view(array.dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _geometry(units: tuple[int, ...], box: Box, dims: Dims, block: Block) -> tuple[Any, ...]:
+    """A view's shape and strides, and its first element's index and distance in bytes."""
+    strides, first, skipped = [0] * len(block), [], 0
+    for (offset, terms), (low, _), unit in zip(dims, box, units, strict=True):
+        for axis, step in terms:
+            strides[axis] = step * unit
+            offset += block[axis][0] * step
+        first.append(offset - low)
+        skipped += (offset - low) * unit
+    return tuple([stop - start for start, stop in block]), tuple(strides), tuple(first), skipped

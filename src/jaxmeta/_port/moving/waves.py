@@ -30,18 +30,6 @@ class Part:
     links: Sequence[Link]
     values: Any = None
 
-    @property
-    def is_padded(self) -> bool:
-        """Whether the tensor has elements that no stored one stands for."""
-        fit, slot = self.group.fit, self.member[0]
-        linked = sum(
-            volume(pinned(link.whole, link.unstacked, self.member[1]))
-            for link in self.links
-            if link.model_slot == slot
-        )
-        shape: Any = fit and fit.model_shapes[slot]
-        return linked < volume(tuple((0, size) for size in shape))
-
 
 class Copy(NamedTuple):
     """A block that lies within one stored tensor and one part."""

@@ -18,16 +18,8 @@ from . import chunks
 MAX_THREADS = 16
 # With `progress=None`, a bar appears once the work has taken this many seconds.
 PATIENCE = 1.0
-# JAX on the CPU takes over memory that is so aligned, and copies any other.
-_ALIGNMENT = 64
 
 Job = Callable[[], int]  # it gives the bytes of the model that it has dealt with
-
-
-def aligned(shape: Sequence[int], dtype: DType, *, zeroed: bool = False) -> HostArray:
-    nbytes = math.prod(shape) * dtype.itemsize
-    memory = (np.zeros if zeroed else np.empty)(nbytes + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 class Workers:
@@ -38,7 +30,7 @@ class Workers:
     def scratch(self, shape: Sequence[int], dtype: DType) -> HostArray:
         """Room for a chunk, which is this thread's until it asks again."""
         if not hasattr(self._local, "memory"):
-            self._local.memory = aligned([chunks.CHUNK_BYTES], np.dtype(np.uint8))
+            self._local.memory = np.empty(chunks.CHUNK_BYTES, np.uint8)
         return np.ndarray(shape, dtype, self._local.memory)
 
     def run(self, jobs: Iterable[Job]) -> None:

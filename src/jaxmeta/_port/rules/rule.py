@@ -12,7 +12,7 @@ from ..._meta.errors import MetaError, suggestions
 from ..._meta.shapes import as_int
 from ..._meta.value import changed_fields
 from .fitting import Sizes
-from .patterns import ELLIPSIS, number_of, parse_pattern, spelling_of
+from .patterns import ELLIPSIS, axes_in, is_padding, number_of, parse_pattern, spelling_of
 from .pieces import axes_of, for_lists, require_sound
 from .templates import Template
 
@@ -167,6 +167,9 @@ class Parsed:
             )
         pattern = parse_pattern(_UNCHANGED if text is None else text)
         self.pattern = for_lists(pattern, len(self.stored), len(self.model))
+        self.padded = {
+            i for i, x in enumerate(self.pattern.model) if any(map(is_padding, axes_in(x)))
+        }
         require_sound(self.pattern, self.stacked, self.unstacked, self.carried)
         for name, _ in self.rule.sizes or ():
             named = {spelling_of(a) for a in axes_of(pattern) if not number_of(a)} - {ELLIPSIS}
