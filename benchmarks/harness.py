@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import random
 import statistics
 import subprocess
 import sys
@@ -42,7 +43,8 @@ def in_fresh_processes(script: str, case: str, ways: list[str]) -> dict[str, dic
     """For each way, the medians of the figures that `script case way` prints as JSON."""
     runs = {way: [] for way in ways}
     for _ in range(FRESH_PROCESSES):
-        for way in ways:
+        # A process may leave the machine warmer or colder for the next.
+        for way in random.sample(ways, len(ways)):
             output = subprocess.check_output([sys.executable, script, case, way], text=True)
             runs[way].append(json.loads(output))
     return {

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 from conftest import ROOT
+from models import import_nnx
 
 import jaxmeta as jm
 from jaxmeta import strategies
@@ -79,6 +80,8 @@ def test_the_manuals_examples_and_links(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
     blocks = re.findall(r"```(?:python|pycon)\n(.*?)```", text, re.DOTALL)
     assert all(block.startswith(">>> ") for block in blocks)
+    if "from flax import nnx" in text:
+        import_nnx()
     run_examples(
         doctest.DocTestParser().get_doctest("\n".join(blocks), {}, page.name, str(page), 0)
     )

@@ -33,6 +33,8 @@ assert_type(jm.dequantize(meta, jnp.ones(2)), jax.Array)
 assert_type(jm.fake_quant(meta, jnp.ones(2)), jax.Array)
 assert_type(jm.relayout(meta, jnp.ones(2), "CN"), jax.Array)
 assert_type(jm.read("model.safetensors"), jm.TreeMeta)
+assert_type(jm.load(meta, "model.npy"), jax.Array)
+jm.save({}, "out", rules=[("a", "b")])  # type: ignore[list-item]
 assert_type(jm.diff(tree, tree)[0].path, str)
 
 
