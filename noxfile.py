@@ -52,7 +52,7 @@ def tests(session):
     run_tests(session, "-n", "auto", require=REQUIRED)
 
 
-@nox.session
+@nox.session(default=False)
 def oldest(session):
     """The same on the lowest version of every dependency that pyproject.toml allows."""
     # The lowest NumPy was never built for later Pythons.

@@ -23,6 +23,7 @@ def stand_in(struct):
     )
     array.sharding = struct.sharding or jax.sharding.make_single_device_sharding(jax.devices()[0])
     array.committed, array.addressable_shards = struct.sharding is not None, []
+    array.format = None
     array.is_deleted.return_value = False
     array.unsafe_buffer_pointer.return_value = id(array)
     return array

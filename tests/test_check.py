@@ -1,8 +1,10 @@
 import asyncio
 import dataclasses
+import gc
 import inspect
 import itertools
 import tracemalloc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -281,6 +283,17 @@ def test_checked_refuses_a_name_that_is_no_parameter():
         jm.checked({"imput": meta()})(lambda input: input)
     with pytest.raises(TypeError, match="takes a dict"):
         jm.checked(len)
+
+
+def test_ever_new_dicts_of_metas_are_not_all_kept():
+    first = meta(0)
+    kept = weakref.ref(first)
+    jm.check({"x": first}, {"x": ints(0)})
+    del first
+    for length in range(1, 300):
+        jm.check({"x": meta(length)}, {"x": ints(length)})
+    gc.collect()
+    assert kept() is None
 
 
 @pytest.mark.parametrize("is_decorated", [False, True], ids=["check", "checked"])

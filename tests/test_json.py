@@ -113,7 +113,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2, "novel": 0', "version 2.*upgrade"),
+        ('"version": 1', '"version": 3, "novel": 0', "version 3.*upgrade"),
         ('"version": 1', '"version": "1"', "version must be an integer"),
         ('"version": 1', '"version": 1, "version": 1', "occurs twice"),
         (

@@ -351,3 +351,11 @@ def test_third_party_files(third_party):
     ):
         expected = dict(own(folder / name))
         np.testing.assert_equal(jm.load(expected, folder / name, xp=np), expected)
+
+
+def test_an_unknown_dtype_is_not_chosen_among_several():
+    stored = {"h.0": np.ones(1, "float16"), "h.1": np.ones(1, "float32")}
+    with pytest.raises(jm.MismatchError, match="its sources differ in dtype"):
+        jm.load(
+            {"w": jm.TensorMeta((2, 1), None)}, stored, rules=[jm.Rule("h.{l}", "w", "d -> l d")]
+        )

@@ -303,3 +303,41 @@ def test_stored_data_must_fit_the_bits():
     for data in ([8, 0], np.int8([0, -8])):
         with pytest.raises(jm.MetaError, match="outside the stored range, -7 to 7"):
             jm.from_data(meta, data)
+
+
+def test_a_value_that_jax_would_narrow_to_infinity_is_refused_unless_it_saturates():
+    values = np.array([1e39, 1.0])
+    with pytest.raises(jm.MetaError, match="1e\\+39 is beyond float32"):
+        jm.calibrate(values, "int8")
+    with pytest.raises(jm.MetaError, match="beyond float32"):
+        jm.quantize(jm.TensorMeta((2,), "int8", quant=jm.QuantParams(1e38)), values)
+    meta = jm.TensorMeta((2,), "int8", quant=jm.QuantParams(0.5))
+    assert jm.quantize(meta, values).tolist() == [127, 2]
+    with jax.enable_x64(True):
+        assert jm.calibrate(values, "int8").quant.scale == pytest.approx(1e39 / 127)
+
+
+@pytest.mark.parametrize("real", ["float16", "bfloat16", "float32", "float8_e4m3fn"])
+@pytest.mark.parametrize(("stored", "symmetric"), [("uint4", False), ("int2", True)])
+def test_finite_input_stays_finite(real, stored, symmetric):
+    largest = float(jnp.finfo(real).max)
+    x = jnp.array([-largest, 1, largest / 11], real)
+    meta = jm.calibrate(x, stored, symmetric=symmetric)
+    for result in (jm.fake_quant(meta, x), jm.dequantize(meta, jm.quantize(meta, x), real)):
+        assert np.asarray(result, "float64")[0] == -largest
+
+
+@pytest.mark.parametrize("scale", [1e-40, np.float64(1e-50), np.float64(1e50)])
+def test_a_scale_that_xla_cannot_compute_with_is_refused_at_use(scale):
+    meta = jm.TensorMeta((1,), "int8", quant=jm.QuantParams(scale), name="w")
+    for use in (
+        lambda: jm.dequantize(meta, np.int8([100])),
+        lambda: jm.quantize(meta, [0.0]),
+        lambda: jm.fake_quant(meta, [0.0]),
+        lambda: jm.full(meta, 1e-38),
+    ):
+        with pytest.raises(jm.MetaError, match="^w: the scale .* is outside"):
+            use()
+    with jax.enable_x64(True):
+        wide = meta.replace(quant=jm.QuantParams(np.float64(scale)))
+        assert jm.dequantize(wide, np.int8([100]), "float64")[0] == 100 * float(scale)

@@ -22,6 +22,11 @@ def stored(release, name):
     return json.loads((release / name).read_text())
 
 
+needs_the_writers_jax = pytest.mark.skipif(
+    jax.__version_info__ < (0, 10, 2), reason="JAX cannot unpickle a later JAX's PartitionSpec"
+)
+
+
 def test_the_first_release_is_on_record():
     assert "7d9f348" in [folder.name for folder in RELEASES]
 
@@ -59,6 +64,7 @@ def test_released_json_opens_and_is_written_byte_for_byte(release):
         assert jm.to_json(metas[name]) == text, name
 
 
+@needs_the_writers_jax
 def test_released_pickles_of_metas_open_whole(release):
     opened = pickle.loads((release / "values.pickle").read_bytes())
     metas = release_record.metas()
@@ -78,6 +84,7 @@ def test_a_released_pickle_of_a_key_opens_with_the_jax_that_wrote_it(release):
     assert pickle.loads((release / "key.pickle").read_bytes()) == release_record.metas()["key"]
 
 
+@needs_the_writers_jax
 def test_a_pickle_made_with_another_ml_dtypes_leaves_bfloat16_usable(release, run_python, tmp_path):
     # ml_dtypes 0.5.0 gave its dtypes the flags 80, and later ones give them 64.
     today = (release / "values.pickle").read_bytes()
@@ -91,6 +98,7 @@ def test_a_pickle_made_with_another_ml_dtypes_leaves_bfloat16_usable(release, ru
     assert run_python("-c", code, tmp_path / "older") == "6\n"
 
 
+@needs_the_writers_jax
 def test_released_pickles_of_reports_open_whole(release):
     opened = pickle.loads((release / "values.pickle").read_bytes())
     today = release_record.reports()

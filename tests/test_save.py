@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import subprocess
@@ -257,3 +258,50 @@ def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):
         [*mounted, sys.executable, "-c", FULL_DISK, tmp_path], env=python_environment(), text=True
     )
     assert output == f"{errno.ENOSPC} 65536.0 True\n"
+
+
+def test_python_numbers_keep_their_digits_and_their_type(tmp_path):
+    state = {"time": 1766000000.123, "step": 2**40, "w": np.ones(2, "float32")}
+    jm.save(state, tmp_path)
+    blank = {"time": 0.0, "step": 0, "w": state["w"]}
+    for metas, source in itertools.product(
+        [blank, jm.describe(blank, scalars=False)], [tmp_path, state]
+    ):
+        loaded = jm.load(metas, source)
+        assert [(type(loaded[key]), loaded[key]) for key in ("time", "step")] == [
+            (float, state["time"]),
+            (int, state["step"]),
+        ]
+    assert jm.load(jm.describe(blank, scalars=False), {"w": state["w"]})["step"] == 0
+
+
+def test_an_equinox_model_keeps_its_settings(tmp_path):
+    eqx = pytest.importorskip("equinox")
+
+    def make():
+        return eqx.nn.MultiheadAttention(2, 4, dropout_p=0.1, key=jax.random.key(0))
+
+    model = make()
+    jm.save(model, tmp_path)
+    for metas in (model, jm.eval_meta(make)):
+        assert eqx.tree_equal(jm.load(metas, tmp_path), model, typematch=True)
+
+
+@pytest.mark.parametrize("nothing", [None, {}, {"mode": "train"}])
+def test_a_checkpoint_is_not_replaced_by_nothing(tmp_path, nothing):
+    jm.save({"w": np.ones(2)}, tmp_path)
+    with pytest.raises(jm.MetaError, match="no tensor to save"):
+        jm.save(nothing, tmp_path, overwrite=True)
+    assert list(jm.read(tmp_path)) == ["w"]
+
+
+def test_a_folders_single_file_replaces_its_shards_and_keeps_their_mode(tmp_path):
+    arrays, single = {key: np.ones(4, "float32") for key in "ab"}, tmp_path / "model.safetensors"
+    jm.save(arrays, tmp_path, max_file_bytes=16)
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
+    with pytest.raises(FileExistsError):
+        jm.save(arrays, single)
+    jm.save(arrays, single, max_file_bytes=16, overwrite=True)
+    assert list(tmp_path.iterdir()) == [single]
+    assert single.stat().st_mode & 0o777 == 0o600

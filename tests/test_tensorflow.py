@@ -102,3 +102,14 @@ def test_third_party_files(third_party):
                 assert_as_listed(getattr(graph, side)[key], tensor)
         for tensor in listed:
             assert_as_listed(graph.tensor(tensor["name"]), tensor)
+
+
+def test_tensorflows_tensors_are_tensors():
+    tree = {"c": tf.ones((2, 3), tf.bfloat16), "v": tf.Variable([1]), "s": tf.TensorSpec([None, 2])}
+    assert list(map(str, jm.describe(tree).values())) == [
+        "bfloat16[2,3]",
+        "float32[?,2]",
+        "int32[1]",
+    ]
+    assert jm.describe(tf.TensorSpec(None, tf.string)) == jm.TensorMeta(None, "string")
+    assert jm.from_data(jm.TensorMeta((1,), "int32"), tree["v"]).tolist() == [1]

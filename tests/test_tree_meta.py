@@ -1,6 +1,8 @@
 import copy
 import dataclasses
 import pickle
+import sys
+import tracemalloc
 from typing import Any, NamedTuple
 
 import jax
@@ -186,3 +188,30 @@ def test_an_equinox_module_keeps_its_functions_and_rates():
     assert dropout.p == 0.25
     with jax.numpy_rank_promotion("allow"):
         assert model(jnp.ones(3)).tolist() == [0, 0]
+
+
+def test_a_tree_goes_into_a_dict_by_path():
+    meta = jm.TensorMeta((2,), "int8")
+    tree = jm.TreeMeta({"xy": meta, "l": [meta], "mode": "train"})
+    assert dict(tree) == {**tree} == dict(tree.items()) == {"l/0": meta, "xy": meta}
+    assert tuple(zip(tree.keys(), tree.values(), strict=True)) == tree.items()
+
+
+def test_the_work_of_a_look_up_follows_the_subtree():
+    def calls_for(count):
+        layer = {"w": jm.TensorMeta((2,), "int8"), "b": jm.TensorMeta((2,), "int8")}
+        tree, calls = jm.TreeMeta({"layers": [layer] * count}), []
+        tree["layers/0"]
+        tracemalloc.start()
+        sys.setprofile(lambda *_: calls.append(1))
+        try:
+            assert tree[f"layers/{count - 1}"].tree == layer
+        finally:
+            sys.setprofile(None)
+            _, peak = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+        return len(calls), peak
+
+    few, many = calls_for(10), calls_for(3000)
+    assert many[0] <= few[0]
+    assert many[1] < 2 * few[1]

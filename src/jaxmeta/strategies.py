@@ -11,7 +11,7 @@ from ._build.resolving import require_dtype
 from ._meta import dtypes as _dtypes
 from ._meta.errors import MetaError, import_extra
 from ._meta.quant import QuantParams, scale_shape, stored_range
-from ._meta.shapes import Shape, ranked
+from ._meta.shapes import Shape, dim_names, has_rank, is_variadic, ranked
 from ._meta.tensor import TensorMeta, is_encoded
 from ._meta.tree import TreeMeta, flat_view, tree_of
 from ._quant.layouts import to_storage
@@ -122,7 +122,7 @@ def tensor_metas(
     if quantized and dtypes is None:
         dtypes = st.sampled_from(_STORED_DTYPES)
     meta = draw(_plain_metas(dtypes, shapes, mesh))
-    if layouts and meta.shape and ... not in meta.shape and meta.ndim <= len(_LETTERS):
+    if layouts and meta.shape and has_rank(meta.shape) and meta.ndim <= len(_LETTERS):
         orders = st.permutations(_LETTERS[: meta.ndim]).map("".join)
         packed = [] if mesh is not None else _PACKED_LAYOUTS.get(meta.ndim, [])
         meta = meta.replace(layout=draw(st.one_of(orders, *map(st.just, packed))))
@@ -225,7 +225,9 @@ def arrays(draw: st.DrawFn, metas: Any) -> Any:
     (2,)
     """
     flat, sizes = flat_view(metas), st.integers(1, 4)
-    flat = flat_view(tree_of(flat).bind({name: draw(sizes) for name in sorted(flat.dim_names())}))
+    many = dim_names(dim for meta in flat.metas for dim in meta.shape or () if is_variadic(dim))
+    drawn = {x: draw(shapes(max_rank=2) if x in many else sizes) for x in sorted(flat.dim_names())}
+    flat = flat_view(tree_of(flat).bind(drawn))
 
     def draw_array(_: str, meta: TensorMeta) -> Any:
         require_dtype(meta.dtype, "data", "jax")

@@ -77,6 +77,8 @@ def _as_numbers(value: Any, *, exact: bool) -> HostArray:
         source = to_numpy(value)
     except jax.errors.TracerArrayConversionError:
         raise TypeError("a sequence of tracers is no array; stack them with jnp.stack") from None
+    except MetaError:
+        raise
     except ValueError as error:
         raise MetaError(f"the values do not form an array: {error}") from None
     if source.dtype.kind in "SUTMm":
@@ -97,7 +99,7 @@ def _as_numbers(value: Any, *, exact: bool) -> HostArray:
 
 
 def _from_objects(source: HostArray, *, exact: bool) -> HostArray:
-    items = [item.item() if hasattr(item, "dtype") else item for item in source.flat]
+    items = [to_numpy(item).item() if hasattr(item, "dtype") else item for item in source.flat]
     for item in items:
         if not isinstance(item, numbers.Number):
             raise TypeError(f"expected numbers, found {item!r:.80}")

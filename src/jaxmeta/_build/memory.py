@@ -38,7 +38,7 @@ def require_room(targets: Iterable[Target | None]) -> None:
 def _device_memory(device: Any) -> int | None:
     try:
         return (device.memory_stats() or {}).get("bytes_limit")
-    except RuntimeError:  # A device that only compiles, or is remote, has no figures to give.
+    except Exception:  # A device that only compiles, or is remote, has no figures to give.
         return None
 
 

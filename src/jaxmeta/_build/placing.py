@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from .._meta.arrays import is_torch
+from .._meta.arrays import is_torch, varying_axes
 from .._meta.dtypes import STRING, DType, key_impl, traits
 from .._meta.host import HostArray, fetch, to_torch
 from .._meta.placement import is_abstract, is_offloaded, spec_of, splits_of
@@ -24,6 +24,8 @@ class Target(NamedTuple):
     sharding: Any = None
     weak_type: bool = False
     device: Any = None  # PyTorch's, or that of an uncommitted array away from JAX's default
+    varying: frozenset[str] = frozenset()  # axes of the `shard_map` around it
+    layout: Any = None  # XLA's, if it is to be kept
 
 
 def place(values: Any, target: Target, *, copy: bool = False) -> Any:
@@ -32,6 +34,7 @@ def place(values: Any, target: Target, *, copy: bool = False) -> Any:
     On the host, PRNG keys are their uint32 data, and a sharded array may be this process's part.
     A JAX array stays where it is if the target has no sharding.
     """
+    values = values[...] if isinstance(values, jax.Ref) else values
     if target.library == "torch" and is_torch(values):
         return values.detach().to(target.device, copy=copy)
     if target.library == "jax" and isinstance(values, jax.Array):
@@ -43,7 +46,8 @@ def place(values: Any, target: Target, *, copy: bool = False) -> Any:
         return _as_torch(array, target, copy=copy)
     if target.library == "numpy":
         return _copied(array) if copy else array
-    return _upload(array, target, copy=copy)
+    with own_settings():
+        return _upload(array, target, copy=copy)
 
 
 def for_computing(sharding: Any) -> Any:
@@ -86,6 +90,8 @@ def _move(array: Any, target: Target, *, copy: bool) -> Any:
 
 def _constrain(array: Any, target: Target) -> Any:
     array, sharding = with_weak_type(array, target.weak_type), target.sharding
+    if missing := target.varying - varying_axes(jax.typeof(array)):
+        array = jax.lax.pcast(array, tuple(sorted(missing)), to="varying")
     if isinstance(sharding, NamedSharding):
         if sharding.mesh.explicit_axes:
             array = jax.sharding.reshard(array, explicit_part(sharding))
@@ -107,8 +113,7 @@ def _upload(array: HostArray, target: Target, *, copy: bool) -> Any:
     if is_tracing():
         return _constrain(_as_keys(jax.numpy.asarray(own(array)), target), target)
     if sharding is None:
-        with own_settings():
-            return finish(jax.device_put(own(array)), target)
+        return finish(jax.device_put(own(array)), target)
     whole = host_shape(target)
     if array.shape != whole:
         return finish(jax.make_array_from_process_local_data(sharding, own(array), whole), target)

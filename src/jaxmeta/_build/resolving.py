@@ -12,7 +12,7 @@ from .._meta.arrays import ArraySpec
 from .._meta.dtypes import DType, convert_dtype, require_buildable, traits
 from .._meta.errors import MetaError
 from .._meta.flat import FlatTree
-from .._meta.symbolic import buildable_shape
+from .._meta.symbolic import buildable_shape, varying_here
 from .._meta.tensor import TensorMeta, array_spec
 from .ambient import is_tracing
 from .memory import rounded_and_exact
@@ -89,7 +89,9 @@ def resolve(
             placement.shard_shape(sharding, meta.storage_shape)
             placement.require_whole_values(sharding)
             sharding = _within_trace(sharding, meta) if is_traced else require_real(sharding)
-        return Target(shape, meta.dtype, "jax", sharding, meta.weak_type)
+        return Target(
+            shape, meta.dtype, "jax", sharding, meta.weak_type, varying=varying_here(meta)
+        )
 
     def remembered(_: str, meta: TensorMeta) -> Target | None:
         spec = array_spec(meta)

@@ -13,6 +13,7 @@ import numpy as np
 from .._meta.dtypes import DType
 from .._meta.host import HostArray
 from .._meta.placement import Box, box_of
+from .._meta.settings import explicit_transfers, stated_dtypes
 from .placing import Target, finish, host_shape, landing, place
 
 # JAX on the CPU takes over memory that is so aligned, and copies any other.
@@ -71,6 +72,10 @@ class Assembly:
 
     def add(self, parts: Mapping[Box, HostArray]) -> list[Any]:
         """Sends the parts on their way, and gives what to wait for before they are free."""
+        with explicit_transfers(), stated_dtypes():
+            return self._send(parts)
+
+    def _send(self, parts: Mapping[Box, HostArray]) -> list[Any]:
         target = self.target
         shape, sharding = host_shape(target), landing(target)
         self._waiting -= len(parts)

@@ -3,18 +3,23 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Set
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
+
+import jax
 
 from .._meta.errors import MetaError, suggestions
+from .._meta.flat import FlatTree
+from .._meta.paths import join
 from .._meta.shapes import as_dim, require_name
 from .._meta.tensor import TensorMeta
-from .._meta.tree import TreeMeta, flat_view, tree_of
-from .._meta.value import altered, per_value
-from .comparison import Comparison, pattern_of
-from .memo import MAX_LEAVES, Memo, signature
+from .._meta.tree import flat_view, tree_of
+from .._meta.value import altered
+from .comparison import Comparison
+from .pattern import Pattern, are_alike, pattern_of
 
 F = TypeVar("F", bound=Callable[..., Any])
-_METAS = (TreeMeta, TensorMeta)
+# The arguments' shapes and sizes if they plainly agreed, or else their comparison.
+_Entered: TypeAlias = tuple[list[Any], dict[str, Any]] | Comparison
 _EMPTY = inspect.Parameter.empty
 
 
@@ -30,7 +35,7 @@ def check(
         strict: Whether to compare what makes `jit` retrace too: weak types and containers.
 
     Returns:
-        The size of each named dim.
+        The size of each named dim, and a tuple of sizes for each `"*name"`.
 
     Raises:
         MismatchError: Anything disagrees. It lists every mismatch.
@@ -38,26 +43,23 @@ def check(
     >>> jm.check(jm.TensorMeta(("batch", 3), "float32"), np.zeros((8, 3), "float32"))
     {'batch': 8}
     """
-    passed = None
-    if dims is None and not strict and type(metas) in _METAS:
-        passed = pattern_of(metas).passed
-        if passed and (sizes := passed.get(signature(value))) is not None:
-            return sizes.copy()  # type: ignore[no-any-return]
-    comparison = Comparison(dims and _given_sizes(dims), strict)
-    comparison.add(metas, value)
-    comparison.require()
-    if dims:
-        _refuse_typos(dims.keys(), _names_of(metas) if type(metas) in _METAS else _names_in(metas))
-    if passed is not None and comparison.is_repeatable and comparison.total < MAX_LEAVES:
-        passed.remember(signature(value), dict(comparison.dims.sizes))
-    return comparison.dims.sizes
+    given = dims and _given_sizes(dims)
+    pattern = pattern_of(metas)
+    shapes = pattern.shapes_in(value, strict) if pattern else None
+    sizes = pattern.sizes_in(shapes, given) if pattern and shapes is not None else None
+    if sizes is None:
+        comparison = Comparison(given, strict)
+        if pattern or strict or not are_alike(metas, value):
+            comparison.add(metas, value)
+        comparison.require()
+        sizes = comparison.dims.sizes
+    if given and not (pattern and given.keys() <= pattern.names):
+        _refuse_typos(given.keys(), pattern.names if pattern else _names_in(metas))
+    return sizes
 
 
 def _names_in(metas: Any) -> set[str]:
     return flat_view(metas).dim_names()
-
-
-_names_of = per_value(_names_in)
 
 
 def _refuse_typos(given: Set[str], known: set[str]) -> None:
@@ -68,13 +70,19 @@ def _refuse_typos(given: Set[str], known: set[str]) -> None:
 
 
 def _given_sizes(dims: Mapping[str, Any]) -> dict[str, Any]:
-    sizes = {}
-    for name, size in dict(dims).items():
-        dim = as_dim(size)
-        if dim is None or dim is ...:
-            raise MetaError(f"dims gives {name} as {size!r}, which is no size")
-        sizes[name] = dim if isinstance(dim, int) else size
+    sizes = dict(dims)
+    for name, size in sizes.items():
+        if type(size) is not int or size < 0:
+            is_many = isinstance(size, tuple | list)
+            sizes[name] = tuple(_size(name, x) for x in size) if is_many else _size(name, size)
     return sizes
+
+
+def _size(name: str, size: Any) -> Any:
+    dim = as_dim(size)
+    if dim is None or dim is ...:
+        raise MetaError(f"dims gives {name} as {size!r}, which is no size")
+    return dim if isinstance(dim, int) else size
 
 
 def checked(
@@ -159,36 +167,37 @@ class _Guard:
         )
         is_leading = self.positions == list(range(len(places))) and not self.needs_binding
         self.leading_count = len(places) if is_leading else None
-        self.passed = Memo()
+        self.given, self.strict = start.dims.sizes, start.strict
+        self.pattern = _pattern_of_arguments([(name, metas) for name, metas, _ in self.wanted])
+        self.result_pattern = None if returns is None else pattern_of(returns)
 
-    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Comparison, Memo]:
-        """The comparison of the arguments, and the results that have passed with such arguments."""
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entered:
         values = args if len(args) == self.leading_count else self._values(args, kwargs)
-        state: tuple[Comparison, Memo] | None = (
-            self.passed.get(signature(values)) if self.passed else None
-        )
-        if state is not None:
-            return state
+        shapes = self.pattern.shapes_in(values, self.strict)
+        if shapes is not None and (sizes := self.pattern.sizes_in(shapes, self.given)) is not None:
+            return shapes, sizes
         comparison = self.start.fork()
         for (name, metas, default), value in zip(self.wanted, values, strict=True):
             # For an argument that was left out, the call itself raises the usual TypeError.
             if value is not _EMPTY and not (value is None and default is None):
                 comparison.add(metas, value, name)
         comparison.require(f"in the arguments of {self.label}, ")
-        state = comparison, Memo()
-        if comparison.is_repeatable and comparison.total < MAX_LEAVES:
-            self.passed.remember(signature(values), state)
-        return state
+        return comparison
 
-    def leave(self, state: tuple[Comparison, Memo], result: Any) -> Any:
-        entered, passed = state
-        if self.returns is None or (passed and signature(result) in passed):
+    def leave(self, entered: _Entered, result: Any) -> Any:
+        pattern = self.result_pattern
+        if pattern is None:
             return result
-        comparison = entered.fork()
+        if isinstance(entered, tuple):
+            shapes = pattern.shapes_in(result, self.strict)
+            if shapes is not None and pattern.sizes_in(shapes, entered[1]) is not None:
+                return result
+            comparison = self.start.fork()
+            comparison.add_shapes(self.pattern, entered[0])
+        else:
+            comparison = entered
         comparison.add(self.returns, result, "return")
         comparison.require(f"in the result of {self.label}, ")
-        if comparison.is_repeatable and not passed:
-            passed.remember(signature(result), True)
         return result
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -200,3 +209,14 @@ class _Guard:
             args[at] if at is not None and at < len(args) else kwargs.get(name, default)
             for (name, _, default), at in zip(self.wanted, self.positions, strict=True)
         )
+
+
+def _pattern_of_arguments(wanted: list[tuple[str, Any]]) -> Pattern:
+    flats = [(name, flat_view(metas)) for name, metas in wanted]
+    return Pattern(
+        FlatTree(
+            jax.tree_util.treedef_tuple(flat.structure for _, flat in flats),
+            (leaf for _, flat in flats for leaf in flat.leaves),
+            (join(name, path) for name, flat in flats for path in flat.leaf_paths),
+        )
+    )

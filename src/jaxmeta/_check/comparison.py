@@ -1,85 +1,34 @@
 """The one comparison behind `check`, `checked` and `diff`."""
 
 import copy
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._meta.arrays import is_array, is_concrete
-from .._meta.dtypes import traits
+from .._meta.arrays import is_number
+from .._meta.dtypes import holds, traits
 from .._meta.errors import MetaError, MismatchError, suggestions
 from .._meta.paths import as_strings, join, matches
 from .._meta.tensor import TensorMeta
-from .._meta.tree import TreeMeta, flat_view, tree_of
-from .._meta.value import altered, per_value
+from .._meta.tree import flat_view, tree_of
+from .._meta.value import altered
 from .dims import Dims
-from .fields import differences, same_placement
-from .memo import Memo, flatten
+from .fields import differences
 from .pairing import (
     Leaf,
     Rename,
     Side,
     container_differences,
     file_spelling,
+    idle_renames,
     pairs,
     renamed,
     side_of,
 )
-from .report import FIELDS, Diff, Mismatch, contrast, worded_diff
-
-_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
-_weak_type = operator.attrgetter("weak_type")
-
-
-class Pattern:
-    """Metas, laid out so that agreeing arrays in the same structure are recognized at C speed."""
-
-    def __init__(self, metas: TensorMeta | TreeMeta) -> None:
-        flat = flat_view(metas)
-        self.passed = Memo()
-        self.treedef, self.paths = flat.structure, flat.paths
-        self.positions = flat.positions
-        self.carried = sorted(set(range(len(flat.leaves))) - set(self.positions))
-        self.dtypes = [meta.dtype for meta in flat.metas]
-        self.shapes = [meta.storage_shape for meta in flat.metas]
-        self.weak_types = [meta.weak_type for meta in flat.metas]
-        self.open = [i for i, meta in enumerate(flat.metas) if not meta.is_static]
-        self.placed = [(i, m.sharding) for i, m in enumerate(flat.metas) if m.sharding is not None]
-
-    def recognizes(self, value: Any, dims: Dims, prefix: str, strict: bool) -> bool:
-        """Whether `value` plainly agrees in all but its open shapes, which `dims` then matches."""
-        leaves, treedef = flatten(value)
-        if treedef != self.treedef:
-            return False
-        if self.carried:
-            if any(is_array(leaves[position]) for position in self.carried):
-                return False
-            leaves = [leaves[position] for position in self.positions]
-        try:
-            if list(map(_dtype, leaves)) != self.dtypes:
-                return False
-            if strict and list(map(_weak_type, leaves)) != self.weak_types:
-                return False
-            shapes = list(map(_shape, leaves))
-        except (AttributeError, TypeError):  # Python scalars, and dtypes of other libraries
-            return False
-        for index, sharding in self.placed:
-            leaf = leaves[index]
-            if type(leaf) is not np.ndarray and not (
-                is_concrete(leaf)
-                and (leaf.sharding is sharding or same_placement(sharding, leaf.sharding))
-            ):
-                return False
-        if shapes != self.shapes or self.open:
-            for path, expected, found in zip(self.paths, self.shapes, shapes, strict=True):
-                dims.match(join(prefix, path) if prefix else path, expected, found)
-        return True
-
-
-pattern_of = per_value(Pattern)
+from .pattern import Pattern, pattern_of
+from .report import FIELDS, Diff, Mismatch, contrast, with_idle, worded_diff
 
 
 class Comparison:
@@ -92,8 +41,7 @@ class Comparison:
         self.dims, self.strict = Dims(dims), strict
         self.found: list[tuple[Mismatch, str]] = []
         self.total = 0
-        # Whether structure, shapes and dtypes alone have decided the outcome so far.
-        self.is_repeatable = not strict
+        self.used_globs: set[str] = set()
 
     def fork(self) -> "Comparison":
         """A comparison that goes on from here, and leaves this one as it is."""
@@ -102,15 +50,15 @@ class Comparison:
         return forked
 
     def add(self, metas: Any, value: Any, prefix: str = "") -> None:
-        if type(metas) is TreeMeta or type(metas) is TensorMeta:
-            pattern = pattern_of(metas)
-            if pattern.recognizes(value, self.dims, prefix, self.strict):
-                self.total += len(pattern.paths)
-                if pattern.placed or pattern.carried:
-                    self.is_repeatable = False
-                return
-        self.is_repeatable = False
-        self.add_sides(side_of_metas(metas), side_of(value), prefix)
+        pattern = pattern_of(metas)
+        if pattern and (shapes := pattern.shapes_in(value, self.strict)) is not None:
+            self.add_shapes(pattern, shapes, prefix)
+        else:
+            self.add_sides(side_of_metas(metas), side_of(value), prefix)
+
+    def add_shapes(self, pattern: Pattern, shapes: list[Any], prefix: str = "") -> None:
+        self.total += len(shapes)
+        pattern.match(shapes, self.dims, prefix)
 
     def add_sides(self, expected: Side, found: Side, prefix: str = "") -> None:
         unpaired = []
@@ -121,7 +69,7 @@ class Comparison:
             if not wanted or not offered:
                 unpaired.append(leaf.path)
             path = join(prefix, leaf.path)
-            if self.skip and any(
+            if self.skip and sum(
                 map(self._is_skipped, [path, *(file_spelling(x) for x in (wanted, offered) if x)])
             ):
                 continue
@@ -160,23 +108,29 @@ class Comparison:
             raise MismatchError(f"{heading}{result}", result)
 
     def _is_skipped(self, path: str) -> bool:
-        return bool(self.skip) and any(matches(glob, path) for glob in self.skip)
+        matching = [glob for glob in self.skip if matches(glob, path)]
+        self.used_globs.update(matching)
+        return bool(matching)
 
     def _add_leaves(self, path: str, wanted: Leaf, offered: Leaf) -> None:
         expected, found = wanted.meta, offered.meta
         if expected.dtype is not found.dtype and not self.strict:
             expected, found = _as_stored(expected, offered), _as_stored(found, wanted)
-            if expected.weak_type and found.weak_type and expected.shape == ():
+            if is_number(offered.value):
+                # A Python number has no dtype of its own, and takes any that holds it.
+                if expected.dtype is not None and holds(expected.dtype, offered.value):
+                    found = altered(found, dtype=expected.dtype)
+            elif expected.weak_type and found.weak_type and expected.shape == ():
                 # A Python int's dtype follows its value, which a file's description lacks.
                 expected, found = expected.canonical(), found.canonical()
         if "shape" not in self.ignore:
             if isinstance(offered.value, jax.core.Tracer) and not found.is_static:
                 # JAX's own symbols, so that the caller can compute with the sizes returned.
-                self.dims.match(path, expected.storage_shape, offered.value.shape)
+                self.dims.match_meta(path, expected, offered.value.shape)
             elif expected.layout and found.layout:
-                self.dims.match(path, expected.shape, found.shape)
+                self.dims.match_meta(path, expected, found.shape, is_logical=True)
             else:
-                self.dims.match(path, expected.storage_shape, found.storage_shape)
+                self.dims.match_meta(path, expected, found.storage_shape)
         values = wanted.value, offered.value
         for field, left, right, note in differences(expected, found, values, strict=self.strict):
             self.record(Mismatch(path, field, left, right), note)
@@ -222,7 +176,8 @@ def compare(
     comparison = Comparison(strict=strict)
     comparison.skip, comparison.ignore = skip, ignore
     offered = side_of_metas(found)
+    idle = idle_renames(offered, rename)
     comparison.add_sides(
         side_of_metas(expected), offered if rename is None else renamed(offered, rename)
     )
-    return comparison.result()
+    return with_idle(comparison.result(), idle, set(skip) - comparison.used_globs)

@@ -1,6 +1,7 @@
 """Whether two tensors agree, in each field but the shape."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,9 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from .._meta.arrays import is_concrete, is_torch
-from .._meta.dtypes import dtype_name, traits
-from .._meta.placement import format_sharding, is_abstract, pending_sums, splits_of
+from .._meta.arrays import has_values, is_concrete, is_number, is_torch
+from .._meta.dtypes import DType, allows_explicit_x64, canonical_dtype, dtype_name, traits
+from .._meta.placement import format_sharding, is_abstract, is_offloaded, pending_sums, splits_of
 from .._meta.quant import blocks_by_axis, same_values, stored_range
 from .._meta.tensor import TensorMeta
 
@@ -20,26 +21,20 @@ def differences(
 ) -> Iterator[tuple[str, Any, Any, str]]:
     """Each differing field, both its sides and a note. `values` are what the metas describe."""
     if expected.dtype is not None and expected.dtype is not found.dtype:
-        yield "dtype", expected.dtype, found.dtype, _cast_advice(expected, values[1])
+        advice = _cast_advice(expected.dtype, found.dtype, values[1])
+        yield "dtype", expected.dtype, found.dtype, advice
     if strict and expected.weak_type != found.weak_type:
-        advice = "a Python scalar is weakly typed; give it a dtype, as in jnp.int32(0)"
+        name = dtype_name((expected if expected.weak_type else found).dtype)
+        advice = f'a Python scalar is weakly typed; give it a dtype, as in jnp.asarray(x, "{name}")'
         yield "weak_type", expected.weak_type, found.weak_type, advice
-    is_held = is_concrete(values[1])
-    sharding = values[1].sharding if is_held else found.sharding
-    if strict and is_held and is_concrete(values[0]) and values[0].committed != values[1].committed:
-        yield "sharding", expected.sharding, found.sharding, "jax.device_put places an array"
-    elif (
+    if (
         strict
-        and is_held
-        and is_concrete(values[0])
-        and _mesh_type(values[0]) != _mesh_type(values[1])
+        and len(kinds := [_kind_of(x) for x in values if has_values(x)]) == len({*kinds}) == 2
     ):
-        yield (
-            "sharding",
-            expected.sharding,
-            found.sharding,
-            "the meshes' axes or their types differ",
-        )
+        yield "structure", *kinds, ""  # type: ignore[misc]
+    sharding = values[1].sharding if is_concrete(values[1]) else found.sharding
+    if strict and (reason := _why_placed_apart(*values)):
+        yield "sharding", expected.sharding, found.sharding, reason
     elif expected.sharding is not None and sharding is not None:
         is_traced = any(isinstance(value, jax.core.Tracer) for value in values)
         if not same_placement(expected.sharding, sharding, is_traced):
@@ -53,18 +48,56 @@ def differences(
         yield "quant", expected.quant, found.quant, "the values differ" if reads_alike else ""
 
 
-def _mesh_type(array: Any) -> Any:
-    return jax.typeof(array).sharding.mesh
+def _kind_of(array: Any) -> str:
+    return "a Ref" if isinstance(array, jax.Ref) else "an array"
 
 
-def _cast_advice(expected: TensorMeta, value: Any) -> str:
-    name = dtype_name(expected.dtype)
-    if traits(expected.dtype).kind == "key":
+def _why_placed_apart(left: Any, right: Any) -> str | None:
+    """Why `jit` would trace or compile again for the places of two arrays that exist."""
+    if is_concrete(left) and is_concrete(right) and left.committed != right.committed:
+        return "jax.device_put places an array"
+    on_devices = [x for x in (left, right) if is_concrete(x)]
+    on_host = [
+        x for x in (left, right) if isinstance(x, np.ndarray | np.generic | int | float | complex)
+    ]
+    if not on_devices or len(on_devices + on_host) < 2:
+        return None
+    first, second = (jax.typeof(x) for x in (*on_devices, 0)[:2])
+    if first.sharding.mesh != second.sharding.mesh:
+        return (
+            "jax.device_put places an array"
+            if on_host
+            else "the meshes' axes or their types differ"
+        )
+    if on_host and is_offloaded(on_devices[0].sharding):
+        return "jax.device_put places an array"
+    if splits_of(first.sharding.spec) != splits_of(second.sharding.spec):
+        return "the splits along Explicit axes are part of an array's type"
+    return None
+
+
+def _cast_advice(wanted: DType, found: DType, value: Any) -> str:
+    row, kind = traits(wanted), found and traits(found).kind
+    if row.kind == "key":
         return "make keys with jax.random.key or jax.random.wrap_key_data"
+    if kind == "key":
+        return "jax.random.key_data gives a key's data" if row.name == "uint32" else ""
+    if {row.kind, kind} & {"string", "float0"} or (kind == "complex" and row.kind != kind):
+        return ""
+    if is_number(value):
+        return f"{value!r:.40} is beyond its least or greatest value" if kind == row.kind else ""
     if is_torch(value):
-        return f"cast it with .to(torch.{name})"
-    is_castable = hasattr(value, "astype") and name not in ("string", "float0")
-    return f'cast it with .astype("{name}")' if is_castable else ""
+        exists = row.bits >= 8 and hasattr(sys.modules["torch"], row.name)
+        return f"cast it with .to(torch.{row.name})" if exists else ""
+    if isinstance(value, jax.Array):
+        if canonical_dtype(wanted) is not wanted and not allows_explicit_x64():
+            return "JAX narrows 64 bits; turn on jax_enable_x64, or use the metas' .canonical()"
+        return f'cast it with .astype("{row.name}")' if row.buildable else ""
+    # NumPy has no cast between some of ml_dtypes' types.
+    is_castable = isinstance(value, np.ndarray | np.generic) and np.can_cast(
+        found, wanted, "unsafe"
+    )
+    return f'cast it with .astype("{row.name}")' if is_castable else ""
 
 
 @functools.lru_cache(maxsize=1024)

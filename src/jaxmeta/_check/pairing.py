@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._meta.arrays import is_array, is_number
+from .._meta.arrays import is_number, is_tensor
 from .._meta.containers import require_no_hidden_tensors
 from .._meta.errors import MetaError, located
 from .._meta.paths import flatten_with_paths, join, path_text
@@ -66,7 +66,7 @@ def side_of(tree: Any) -> Side:
 
 
 def _leaf(path: str, value: Any, scalars: bool) -> Leaf | None:
-    if isinstance(value, TensorMeta) or is_array(value):
+    if isinstance(value, TensorMeta) or is_tensor(value):
         return Leaf(path, value, True)
     if is_number(value) or type(value) in (bool, str):
         return Leaf(path, value, scalars and is_number(value))
@@ -78,7 +78,7 @@ def renamed(side: Side, rename: Rename) -> Side:
     if not isinstance(rename, Mapping) and not callable(rename):
         raise TypeError(f"rename is a mapping or a function, found {rename!r}")
     leaves: list[Leaf | None] = []
-    if isinstance(rename, Mapping) and any("." in file_spelling(x) for x in side.leaves if x):
+    if isinstance(rename, Mapping) and _has_dots(side):
         # The file's own dotted names serve as well as the paths.
         dotted = {
             k.replace(".", "/"): v and v.replace(".", "/") for k, v in rename.items() if "." in k
@@ -91,6 +91,20 @@ def renamed(side: Side, rename: Rename) -> Side:
         if path is not None:
             leaves.append(leaf._replace(path=path))
     return Side(leaves, None)
+
+
+def idle_renames(side: Side, rename: Rename | None) -> list[str]:
+    """The keys of a mapping that are neither a path of `side` nor a prefix of one."""
+    if not isinstance(rename, Mapping):
+        return []
+    keys = [leaf.path.split("/") for leaf in side.leaves if leaf]
+    known = {"/".join(path[:depth]) for path in keys for depth in range(len(path) + 1)}
+    dot = "/" if _has_dots(side) else "."
+    return [key for key in rename if known.isdisjoint([key, str(key).replace(".", dot)])]
+
+
+def _has_dots(side: Side) -> bool:
+    return any("." in file_spelling(leaf) for leaf in side.leaves if leaf)
 
 
 def _look_up(mapping: Mapping[str, str | None], path: str) -> str | None:

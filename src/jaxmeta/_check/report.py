@@ -85,6 +85,7 @@ class Diff(tuple[Mismatch, ...]):
     _wordings: Mapping[int, str] = types.MappingProxyType({})
     # Each line's place, field and words, if it may stand for several mismatches.
     _lines: Sequence[tuple[str, str, str]] = ()
+    _footnotes: Sequence[str] = ()
 
     def __new__(cls, mismatches: Iterable[Mismatch] = (), /) -> Self:
         return super().__new__(cls, mismatches)
@@ -126,7 +127,7 @@ class Diff(tuple[Mismatch, ...]):
         if rest := collections.Counter(line[1] for line in (self._lines or self)[len(shown) :]):
             counts = ", ".join(f"{count:,} {field}" for field, count in rest.most_common())
             lines.append(f"... and {rest.total():,} more: {counts}")
-        return "\n  ".join(lines)
+        return "\n  ".join([*lines, *map(printable, self._footnotes)])
 
     def _headline(self) -> str:
         count = len({x.path for x in self if x.field not in ("structure", "rule")})
@@ -152,6 +153,15 @@ def folded_diff(
     """A `Diff` that prints as these lines, each a place, a field and words."""
     diff = Diff(mismatches)
     diff._total, diff._lines = total, lines
+    return diff
+
+
+def with_idle(diff: Diff, renames: Iterable[str], globs: Iterable[str]) -> Diff:
+    """`diff`, whose report names the options that did nothing, as one may have a typo."""
+    diff._footnotes = [
+        *(f"rename has {key!r}, which matches no path of the found side" for key in renames),
+        *(f"skip has {glob!r}, which matches no whole path" for glob in sorted(globs)),
+    ]
     return diff
 
 

@@ -1,13 +1,14 @@
 """Reading an array's type, from whichever library, without touching its data."""
 
 import sys
+import types
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from .dtypes import DType, as_dtype, integer_range
+from .dtypes import DType, as_dtype, holds
 from .errors import MetaError
 from .shapes import as_shape
 
@@ -19,6 +20,7 @@ class ArraySpec(NamedTuple):
     dtype: DType
     sharding: Any
     weak_type: bool
+    varying: frozenset[str] = frozenset()  # the axes of a `shard_map` that its values differ along
 
 
 def is_torch(x: Any) -> bool:
@@ -31,6 +33,20 @@ def is_array(x: Any) -> bool:
     if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         return True
     return (isinstance(x, np.generic) and not isinstance(x, str)) or is_torch(x)
+
+
+def is_tensor(x: Any) -> bool:
+    """Whether `x` is an array of any library, a `Ref`, or a description of one."""
+    if is_array(x):
+        return True
+    # NumPy itself and its scalar types have both attributes.
+    is_instance = not isinstance(x, str | type | types.ModuleType)
+    return is_instance and hasattr(x, "dtype") and hasattr(x, "shape")
+
+
+def has_values(x: Any) -> bool:
+    """Whether a tensor is more than a description."""
+    return hasattr(type(x), "__array__") or isinstance(x, jax.Ref)
 
 
 def is_concrete(x: Any) -> bool:
@@ -52,22 +68,46 @@ def spec_of_array(x: Any) -> ArraySpec:
         return ArraySpec(x.shape, as_dtype(x.dtype), sharding, getattr(x, "weak_type", False))
     if isinstance(x, jax.ShapeDtypeStruct):
         return ArraySpec(as_shape(x.shape), as_dtype(x.dtype), _stated(x.sharding), x.weak_type)
-    if type(x) is int:
+    if is_number(x):
         return ArraySpec((), _dtype_holding(x), None, True)
-    if type(x) in (float, complex, bool):
-        return ArraySpec((), as_dtype(type(x)), None, type(x) is not bool)
-    return ArraySpec(as_shape(tuple(x.shape)), as_dtype(x.dtype), None, False)
+    if type(x) is bool:
+        return ArraySpec((), as_dtype(bool), None, False)
+    if isinstance(x, jax.Ref):
+        return spec_of_aval(jax.typeof(x))._replace(sharding=x.sharding if x.committed else None)
+    try:
+        shape = None if getattr(x.shape, "rank", 0) is None else as_shape(tuple(x.shape))
+        return ArraySpec(shape, as_dtype(x.dtype), None, False)
+    except TypeError:
+        raise MetaError(
+            f"{type(x).__name__} has the shape {x.shape!r:.80} and the dtype {x.dtype!r:.80}, "
+            "which describe no tensor; put an array or a TensorMeta in its place"
+        ) from None
 
 
 def spec_of_aval(aval: Any) -> ArraySpec:
     """The type of a value inside a trace."""
-    return ArraySpec(as_shape(aval.shape), as_dtype(aval.dtype), _traced(aval), aval.weak_type)
+    shape, dtype, varying = as_shape(aval.shape), as_dtype(aval.dtype), varying_axes(aval)
+    return ArraySpec(shape, dtype, _traced(aval), aval.weak_type, varying)
 
 
-def _dtype_holding(number: int) -> DType:
-    for dtype in map(as_dtype, (int, "int64", "uint64")):
-        low, high = integer_range(dtype)
-        if low <= number <= high:
+def varying_axes(aval: Any) -> frozenset[str]:
+    return frozenset(getattr(aval, "inner_aval", aval).manual_axis_type.varying)
+
+
+def buffers_of(array: Any) -> list[int]:
+    """The addresses of a JAX array's memory here, or none if its backend does not tell them."""
+    try:
+        if array.sharding.num_devices == 1:
+            return [array.unsafe_buffer_pointer()]
+        return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
+    except Exception:  # Each remote backend refuses in a way of its own.
+        return []
+
+
+def _dtype_holding(number: Any) -> DType:
+    wider = {int: ("int64", "uint64"), float: ("float64",), complex: ("complex128",)}
+    for dtype in map(as_dtype, (type(number), *wider[type(number)])):
+        if holds(dtype, number):
             return dtype
     raise MetaError(f"an int of {number.bit_length()} bits fits no dtype")
 

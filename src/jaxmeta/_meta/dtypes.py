@@ -1,6 +1,7 @@
 """Element types: their names here and elsewhere, their widths and their ranges."""
 
 import functools
+import math
 import sys
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -76,7 +77,14 @@ _STATES = {dtype.type: dtype.__reduce__()[2] for dtype in _TRAITS if dtype.isbui
 BY_ONNX = {row.onnx: dtype for dtype, row in _TRAITS.items() if row.onnx}
 BY_SAFETENSORS = {row.safetensors: dtype for dtype, row in _TRAITS.items() if row.safetensors}
 
-_KEY_IMPLS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
+_KEY_IMPLS = {
+    "key<fry>": "threefry2x32",
+    "key<fry4>": "threefry4x32",
+    "key<phx2>": "philox2x32",
+    "key<phx4>": "philox4x32",
+    "key<rbg>": "rbg",
+    "key<urbg>": "unsafe_rbg",
+}
 _LIBRARIES = ("torch", "numpy", "np", "jax.numpy", "jnp", "ml_dtypes", "tf")
 _TORCH_NAMES = {"float": "float32", "int": "int32", "cfloat": "complex64", "chalf": "complex32"}
 _SHORT_FORMS = {"float": ("f", "fp"), "int": ("i",), "uint": ("u",), "complex": ("c",)}
@@ -150,6 +158,8 @@ def as_dtype(x: Any) -> DType:
         return BY_ONNX[x]
     if "torch" in sys.modules and isinstance(x, sys.modules["torch"].dtype):
         return _from_name(str(x))
+    if hasattr(x, "as_numpy_dtype"):  # TensorFlow's
+        return _from_name(x.base_dtype.name)
     if hasattr(x, "dtype"):
         if x.dtype is None:
             raise MetaError(f"the dtype of {x} is unknown")
@@ -217,10 +227,16 @@ def canonical_dtype(dtype: DType) -> DType:
     return as_dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
+def allows_explicit_x64() -> bool:
+    """Whether JAX makes a 64-bit array on request, though it narrows what comes from the host."""
+    settings: Any = jax.config
+    return bool(settings.jax_explicit_x64_dtypes.name == "ALLOW")
+
+
 def require_held(dtype: DType) -> None:
     """Refuses a dtype that JAX would silently narrow."""
     held = canonical_dtype(dtype)
-    if held is not dtype:
+    if held is not dtype and not allows_explicit_x64():
         raise MetaError(
             f"JAX would narrow {dtype} to {held}, as jax_enable_x64 is off; "
             "turn it on, or narrow the meta yourself with .canonical()"
@@ -267,6 +283,18 @@ def integer_range(dtype: DType, bits: int | None = None) -> tuple[int, int]:
     return (0, count - 1) if row.name.startswith("u") else (-count // 2, count // 2 - 1)
 
 
+def holds(dtype: DType, number: complex) -> bool:
+    """Whether a Python number is of this dtype's kind, and within its range."""
+    kind = traits(dtype).kind
+    if kind != type(number).__name__:
+        return False
+    if kind == "int":
+        low, high = integer_range(dtype)
+        return low <= number.real <= high
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return not any(largest < abs(part) < math.inf for part in (number.real, number.imag))
+
+
 @functools.lru_cache(maxsize=32)
 def _key_traits(dtype: DType) -> tuple[DType, Traits]:
     """The first dtype seen that equals this one, so that all dtypes compare with `is`."""
@@ -298,7 +326,10 @@ def _from_name(spelling: str) -> DType:
         first, second = _AMBIGUOUS[name]
         raise MetaError(f"dtype {spelling!r} can mean {first}, or {second}; write the full name")
     if name in _KEY_IMPLS:
-        return as_dtype(jax.eval_shape(lambda: jax.random.key(0, impl=_KEY_IMPLS[name])))
+        try:
+            return as_dtype(jax.eval_shape(lambda: jax.random.key(0, impl=_KEY_IMPLS[name])))
+        except ValueError:
+            raise MetaError(f"JAX {jax.__version__} has no {name}; upgrade it") from None
     name = _ALIASES.get(name, name)
     if name not in BY_NAME or (library and library not in _LIBRARIES):
         raise MetaError(f"unknown dtype {spelling!r}{suggestions(name, [*BY_NAME, *_KEY_IMPLS])}")

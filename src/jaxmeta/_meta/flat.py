@@ -1,7 +1,9 @@
 """`FlatTree`: the one view of a tree that the other rooms work with."""
 
+import bisect
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -68,7 +70,7 @@ class FlatTree:
 
     def only(self, indices: Sequence[int]) -> "FlatTree":
         """A list of some of the tensors, under the paths that they have here."""
-        metas, paths = ([column[index] for index in indices] for column in (self.metas, self.paths))
+        metas, paths = [self.metas[i] for i in indices], [self.paths[i] for i in indices]
         return FlatTree(jax.tree.structure([0] * len(metas)), metas, paths)
 
     def rebuild(self, values: Sequence[Any]) -> Any:
@@ -82,3 +84,26 @@ class FlatTree:
         for position, value in zip(self.positions, values, strict=True):
             leaves[position] = value
         return leaves
+
+
+class Branch:
+    """A structure that is opened only once, since JAX copies all of it to list its children."""
+
+    def __init__(self, structure: Any) -> None:
+        self.structure = structure
+
+    @functools.cached_property
+    def _children(self) -> tuple[list["Branch"], list[int]]:
+        children = self.structure.children()
+        starts = itertools.accumulate((child.num_leaves for child in children), initial=0)
+        return list(map(Branch, children)), list(starts)
+
+    def holding(self, first: int, count: int) -> Iterator[Any]:
+        """The structures below this one that have just these leaves, from the outermost."""
+        branch = self
+        while count and branch.structure.num_leaves >= count and branch._children[0]:
+            children, starts = branch._children
+            index = bisect.bisect_right(starts, first) - 1
+            branch, first = children[index], first - starts[index]
+            if branch.structure.num_leaves == count:
+                yield branch.structure

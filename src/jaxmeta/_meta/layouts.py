@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from .errors import MetaError
-from .shapes import Shape, as_dim, count_blocks, format_shape
+from .shapes import Shape, as_dim, count_blocks, format_shape, has_rank
 
 # Each padded or blocked layout: the letter of the axis, the multiple, and whether it is blocked.
 _PACKED = {
@@ -38,7 +38,7 @@ class Layout(NamedTuple):
         return tuple(dims)
 
     def require_rank(self, shape: Shape | None) -> None:
-        if shape is None or ... in shape or len(shape) != len(self.letters):
+        if not has_rank(shape) or len(shape) != len(self.letters):
             raise MetaError(
                 f"layout {self.name} has {len(self.letters)} axes, "
                 f"which does not fit shape {format_shape(shape)}"

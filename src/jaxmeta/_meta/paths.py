@@ -18,11 +18,20 @@ def join(*parts: str) -> str:
 
 
 def flatten_with_paths(
-    tree: Any, is_leaf: Callable[[Any], bool], *, whole: Container[str] = (), separator: str = "/"
+    tree: Any,
+    is_leaf: Callable[[Any], bool],
+    *,
+    whole: Container[str] = (),
+    separator: str = "/",
+    on_tie: Callable[[str, str], None] | None = None,
 ) -> tuple[list[str], list[Any], Any]:
-    """The paths, the leaves and the structure of `tree`. A list at a `whole` path is a leaf."""
+    """The paths, the leaves and the structure of `tree`. A list at a `whole` path is a leaf.
+
+    `on_tie` is given both paths of an NNX Variable that stands twice.
+    """
     variable_type = getattr(sys.modules.get("flax.nnx"), "Variable", ())
-    variables: dict[tuple[Any, ...], None] = {}
+    variables: dict[tuple[Any, ...], Any] = {}
+    firsts: dict[int, tuple[Any, ...]] = {}
 
     def path_of(keys: tuple[Any, ...]) -> str:
         if variables:
@@ -32,7 +41,9 @@ def flatten_with_paths(
 
     def visit(keys: tuple[Any, ...], node: Any) -> bool:
         if isinstance(node, variable_type):
-            variables[keys] = None
+            variables[keys] = node
+            if on_tie and firsts.setdefault(id(node), keys) != keys:
+                on_tie(path_of(firsts[id(node)]), path_of(keys))
         return is_leaf(node) or bool(
             whole and type(node) in (list, tuple) and path_of(keys) in whole
         )

@@ -10,7 +10,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from .errors import MetaError
-from .shapes import Shape, format_shape
+from .shapes import Shape, format_shape, variadic_axis
 
 Splits: TypeAlias = tuple[tuple[str, ...], ...]  # for each dim, the mesh axes that split it
 Box: TypeAlias = tuple[tuple[int, int], ...]  # for each dim, a start and a stop
@@ -142,9 +142,9 @@ def shard_shape(sharding: Sharding, shape: Shape | None) -> Shape | None:
             return tuple(sharding.shard_shape(shape))  # type: ignore[arg-type]
         except ValueError as error:
             raise MetaError(str(error)) from None
-    known = shape[: shape.index(...)] if ... in shape else shape
+    known = shape[: variadic_axis(shape)]
     splits = splits_of(sharding.spec, len(known))
-    if known is shape and len(sharding.spec) > len(shape):
+    if len(known) == len(shape) and len(sharding.spec) > len(shape):
         raise MetaError(
             f"{format_spec(sharding.spec)} has {len(sharding.spec)} entries, "
             f"but shape {format_shape(shape)} has {len(shape)} dims"

@@ -13,8 +13,9 @@ import numpy as np
 from .described import Described
 from .dtypes import DType, as_dtype, dtype_name, integer_range, traits, unpickled_dtype
 from .errors import MetaError
-from .shapes import Shape, as_int, as_shape, count_blocks, format_shape
-from .value import CHILD, Record, changed_fields, static_fields
+from .host import to_numpy
+from .shapes import Shape, as_int, as_shape, count_blocks, format_shape, has_rank
+from .value import CHILD, Record, changed_fields, per_value, static_fields
 
 _ROUNDINGS = ("half_even", "half_away")
 
@@ -150,6 +151,31 @@ def scale_shape(axis: Any, block_size: Any, shape: Shape) -> Shape:
     return tuple(count_blocks(dim, by_axis.get(index, 1)) for index, dim in enumerate(shape))
 
 
+def scale_counts(meta: Described) -> list[tuple[int, int, int]]:
+    """Each axis that has no size but a number of scales, with its block size and that number."""
+    quant, shape = meta.quant, meta.shape or ()
+    if quant is None or quant.axis is None:
+        return []
+    blocks = blocks_by_axis(quant.axis, quant.block_size, len(shape))
+    axes = list(blocks if quant.block_size is None else range(len(shape)))
+    counts = getattr(quant.scale, "shape", None) or ()
+    return [
+        (axis, blocks.get(axis, 1), count)
+        # Scales that `vmap` has stacked have more dims in front.
+        for axis, count in zip(axes[::-1], counts[::-1], strict=False)
+        if type(count) is int and type(shape[axis]) is not int and (axis in blocks or count != 1)
+    ]
+
+
+@per_value
+def scale_extremes(quant: QuantParams) -> tuple[float, float] | None:
+    """The least scale above 0 and the greatest, if they can be seen."""
+    values = _host_values(quant.scale)
+    if values is None:
+        return None
+    return float(values.min(initial=1, where=values > 0)), float(values.max(initial=1))
+
+
 def stored_range(dtype: DType, bits: int | None, narrow: bool) -> tuple[float, float]:
     """The least and the greatest value that quantizing may store."""
     row = None if dtype is None else traits(dtype)
@@ -183,7 +209,7 @@ def require_fit(quant: QuantParams, shape: Shape | None, dtype: DType) -> None:
             raise MetaError(f"the zero point must be a value that {dtype} holds exactly")
     if quant.axis is None:
         return
-    if shape is None or ... in shape:
+    if not has_rank(shape):
         raise MetaError(f"a quantization axis needs a known rank, found {format_shape(shape)}")
     wanted = scale_shape(quant.axis, quant.block_size, shape)
     found = as_shape(quant.scale.shape)
@@ -278,7 +304,7 @@ def _as_values(values: Any, label: str, python_dtype: Callable[[Any], Any]) -> A
     """`values`, safe from later changes. Python numbers get the dtype that `python_dtype` picks."""
     is_typed = hasattr(values, "dtype")
     if not isinstance(values, Described | jax.Array):
-        values = np.asarray(values)
+        values = to_numpy(values)
     if values.dtype == object or traits(as_dtype(values)).kind not in ("int", "float"):
         raise TypeError(f"the {label} is real numbers or a TensorMeta, found {values!r}")
     if not isinstance(values, np.ndarray):
@@ -323,7 +349,7 @@ def _host_values(values: Any) -> np.ndarray[Any, Any] | None:
         return None
     is_spread = isinstance(values, jax.Array) and not values.is_fully_addressable
     parts = [shard.data for shard in values.addressable_shards] if is_spread else [values]
-    return np.concatenate([np.asarray(part).astype(np.float64).ravel() for part in parts])
+    return np.concatenate([to_numpy(part).astype(np.float64).ravel() for part in parts])
 
 
 def _format_values(values: Any) -> str:

@@ -1,9 +1,9 @@
-"""Shapes: tuples of sizes, names, expressions, `None` and at most one `...`."""
+"""Shapes: tuples of sizes, names, expressions, `None`, and at most one `...` or `"*name"`."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from .expressions import Polynomial, parse
 
 Dim: TypeAlias = int | str | EllipsisType | None
 Shape: TypeAlias = tuple[Dim, ...]
+Bindings: TypeAlias = Mapping[str, Polynomial | Shape]
 
 # JAX has no unknown dim, so each `None` travels through it as a symbol with this prefix.
 UNKNOWN_PREFIX = "_unknown_"
@@ -27,8 +28,8 @@ def as_shape(shape: Any) -> Shape | None:
     if isinstance(shape, str | bytes) or not isinstance(shape, Sequence | np.ndarray):
         raise TypeError(f"a shape is a tuple of dims, found {shape!r}; write ({shape!r},)")
     dims = tuple(map(as_dim, shape))
-    if dims.count(...) > 1:
-        raise MetaError(f"a shape has at most one ..., found {format_shape(dims)}")
+    if sum(map(is_variadic, dims)) > 1:
+        raise MetaError(f"a shape has at most one ... or *name, found {format_shape(dims)}")
     return dims
 
 
@@ -36,13 +37,29 @@ def as_dim(dim: Any) -> Dim:
     if dim is None or dim is ...:
         return dim
     if isinstance(dim, str):
-        return _to_dim(parse(dim), dim)
+        return str(dim) if dim[:1] == "*" and dim[1:].isidentifier() else _to_dim(parse(dim), dim)
     if jax.export.is_symbolic_dim(dim):
         return None if UNKNOWN_PREFIX in str(dim) else as_dim(str(dim))
     size = as_int(dim, "a dim is an int, a name, None or ...")
     if size < -1:
         raise MetaError(f"a dim cannot be negative, found {size}; None or -1 is an unknown dim")
     return None if size == -1 else size
+
+
+def is_variadic(dim: Any) -> bool:
+    """Whether `dim` stands for any number of dims."""
+    return dim is ... or (type(dim) is str and dim[0] == "*")
+
+
+def variadic_axis(shape: Iterable[Any]) -> int | None:
+    for axis, dim in enumerate(shape):
+        if type(dim) is not int and is_variadic(dim):
+            return axis
+    return None
+
+
+def has_rank(shape: Shape | None) -> TypeGuard[Shape]:
+    return shape is not None and variadic_axis(shape) is None
 
 
 def as_int(value: Any, expectation: str) -> int:
@@ -62,18 +79,20 @@ def _to_dim(value: Polynomial | int, source: str) -> int | str:
 
 
 def dim_names(shape: Iterable[Dim] | None) -> set[str]:
-    return {name for dim in shape or () if isinstance(dim, str) for name in parse(dim).names}
+    texts = (dim.removeprefix("*") for dim in shape or () if isinstance(dim, str))
+    return {name for text in texts for name in parse(text).names}
 
 
-def as_bindings(sizes: Mapping[str, Any], known: set[str]) -> dict[str, Polynomial]:
+def as_bindings(sizes: Mapping[str, Any], known: set[str]) -> Bindings:
     """The arguments of `bind`, validated against the names that occur."""
-    bindings = {}
+    bindings: dict[str, Polynomial | Shape] = {}
     for name, size in sizes.items():
         require_name(name, known)
-        dim = as_dim(size)
-        if dim is None or dim is ...:
+        is_many = isinstance(size, tuple | list)
+        dims = as_shape(size if is_many else [size]) or ()
+        if None in dims or ... in dims or not (is_many or has_rank(dims)):
             raise MetaError(f"cannot bind {name} to {size!r}; give a size or an expression")
-        bindings[name] = parse(str(dim))
+        bindings[name] = dims if is_many else parse(str(dims[0]))
     return bindings
 
 
@@ -83,18 +102,30 @@ def require_name(name: str, known: set[str]) -> None:
         raise MetaError(f"no dim is named {name!r}{listing}{suggestions(str(name), known)}")
 
 
-def bind_shape(shape: Shape | None, bindings: Mapping[str, Polynomial]) -> Shape | None:
+def bind_shape(shape: Shape | None, bindings: Bindings) -> Shape | None:
     if shape is None:
         return None
-    return tuple(_bind_dim(dim, bindings) if isinstance(dim, str) else dim for dim in shape)
+    return tuple(new for dim in shape for new in _bind_dim(dim, bindings))
 
 
-def _bind_dim(dim: str, bindings: Mapping[str, Polynomial]) -> Dim:
+def _bind_dim(dim: Dim, bindings: Bindings) -> Shape:
+    if not isinstance(dim, str):
+        return (dim,)
+    if is_variadic(dim):
+        dims = bindings.get(dim[1:], (dim,))
+        if not isinstance(dims, tuple):
+            raise MetaError(
+                f"{dim} stands for any number of dims; bind it to a tuple, as ({dims},)"
+            )
+        return dims
+    for name in parse(dim).names:
+        if isinstance(bindings.get(name), tuple):
+            raise MetaError(f"{name} is one dim, and only *{name} could be bound to a tuple")
     try:
         value = parse(dim).evaluate(bindings)
     except MetaError as error:
         raise MetaError(f"cannot bind dim {dim!r}: {error}") from None
-    return _to_dim(value, dim)
+    return (_to_dim(value, dim),)
 
 
 def count_blocks(dim: Dim, block: int) -> Dim:
@@ -106,10 +137,10 @@ def count_blocks(dim: Dim, block: int) -> Dim:
 
 def ranked(shape: Shape | None) -> Shape:
     """`shape`, if its rank is known."""
-    if shape is None or ... in shape:
-        raise MetaError(
-            f"the rank of {format_shape(shape)} is unknown; state it with .replace(shape=...)"
-        )
+    if not has_rank(shape):
+        names = dim_names(filter(is_variadic, shape or ()))
+        fix = f"call .bind({names.pop()}=(...))" if names else "state it with .replace(shape=...)"
+        raise MetaError(f"the rank of {format_shape(shape)} is unknown; {fix}")
     return shape
 
 

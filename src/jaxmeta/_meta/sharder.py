@@ -20,7 +20,7 @@ from .placement import (
     splits_of,
 )
 from .quant import blocks_by_axis, map_values
-from .shapes import as_dim, as_int, format_shape, ranked
+from .shapes import as_dim, as_int, format_shape, has_rank, ranked
 from .value import altered
 
 Meta = TypeVar("Meta", bound=Described)
@@ -94,12 +94,7 @@ class Sharder:
         require_whole_values(meta.sharding if rule is None else rule)
         splits = splits_of(rule) if rule is not None else self._base(meta)
         self._mesh_axes([axis for axes in splits for axis in axes])
-        if (
-            rule is not None
-            and meta.shape is not None
-            and ... not in meta.shape
-            and len(rule) > len(meta.storage_shape or ())
-        ):
+        if rule is not None and has_rank(meta.shape) and len(rule) > len(meta.storage_shape or ()):
             raise MetaError(f"the rule's {format_spec(rule)} has more entries than {meta} has dims")
         if self.fsdp and (rule is None or splits):
             splits = self._with_fsdp(meta, splits)
@@ -110,7 +105,7 @@ class Sharder:
         shape = meta.shape or ()
         named = [i for i, dim in enumerate(shape) if dim in self.axes]
         if named:
-            if ... in shape[: named[-1]]:
+            if not has_rank(shape[: named[-1] + 1]):
                 raise MetaError(f"a spec cannot reach the dims after ... in {format_shape(shape)}")
             return splits_of(self.axes.get(dim, ()) for dim in shape)
         return splits_of(meta.sharding.spec) if isinstance(meta.sharding, NamedSharding) else ()

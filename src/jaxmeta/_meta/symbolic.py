@@ -13,7 +13,7 @@ import jax
 from .errors import MetaError
 from .expressions import parse
 from .shapes import UNKNOWN_PREFIX, Shape, dim_names, ranked, static
-from .tensor import TensorMeta
+from .tensor import TensorMeta, array_spec
 from .tree import flat_view
 
 _unknown_numbers = itertools.count()
@@ -49,7 +49,20 @@ def struct_of(meta: TensorMeta) -> jax.ShapeDtypeStruct:
     if meta.dtype is None:
         raise MetaError("the dtype is unknown; state it with .replace(dtype=...)")
     shape = _symbolic_shape(ranked(meta.storage_shape))
-    return jax.ShapeDtypeStruct(shape, meta.dtype, sharding=meta.sharding, weak_type=meta.weak_type)
+    struct = jax.ShapeDtypeStruct(
+        shape, meta.dtype, sharding=meta.sharding, weak_type=meta.weak_type
+    )
+    if varying := varying_here(meta):
+        here = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+        kind = jax.sharding.ManualAxisType(varying=varying)
+        return struct.update(sharding=meta.sharding or here, manual_axis_type=kind)  # type: ignore[no-any-return]
+    return struct
+
+
+def varying_here(meta: TensorMeta) -> frozenset[str]:
+    """The axes that a described tracer varies along, of the `shard_map` that is being traced."""
+    varying = array_spec(meta).varying
+    return varying and varying.intersection(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
@@ -27,7 +27,6 @@ from .dtypes import (
     unpickled_dtype,
 )
 from .errors import MetaError, located, printable
-from .expressions import Polynomial
 from .layouts import Layout, parse_layout
 from .quant import (
     QuantParams,
@@ -38,6 +37,7 @@ from .quant import (
     transposed_quant,
 )
 from .shapes import (
+    Bindings,
     Shape,
     as_bindings,
     as_shape,
@@ -65,7 +65,7 @@ class TensorMeta(Described):
 
     Args:
         shape: Its dims, or `None` for an unknown rank. A dim is a size, `None` (unknown), a name,
-            an expression over names, or one `...`.
+            an expression over names, or one `...` or `"*name"`, which stand for any number of dims.
         dtype: Anything that `as_dtype` takes, or `None` if it is unknown.
         name: What messages call it.
         sharding: A `Sharding` or a `Device`.
@@ -92,6 +92,9 @@ class TensorMeta(Described):
     quant: QuantParams | None = None
     weak_type: bool = False
     const: bool = False
+    # The axes of a `shard_map` that a described tracer varies along. They mean nothing outside
+    # that trace, so they are no field: they are neither compared nor stored.
+    _varying: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(
         self,
@@ -241,7 +244,10 @@ class TensorMeta(Described):
         >>> jm.TensorMeta((2,), "int8").replace(name="x")
         TensorMeta((2,), 'int8', name='x')
         """
-        return TensorMeta(**(vars(self) | fields))
+        fields = vars(self) | fields
+        if varying := fields.pop("_varying", None):
+            return altered(TensorMeta(**fields), _varying=varying)
+        return TensorMeta(**fields)
 
     def bind(
         self, mapping: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **dims: Any
@@ -249,7 +255,7 @@ class TensorMeta(Described):
         """Gives named dims their sizes.
 
         Args:
-            mapping: Sizes or expressions, by name.
+            mapping: Sizes or expressions, by name, and a tuple of them for a `"*name"`.
             dims: More of them, as keywords.
 
         Returns:
@@ -394,11 +400,11 @@ class TensorMeta(Described):
         return self is other or _identity(self) == _identity(other)
 
     def __hash__(self) -> int:
-        return hash(_identity(self))
+        return _hash_of(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         kept = {"dtype": pickled_dtype(self.dtype), "sharding": placement.portable(self.sharding)}
-        return _unpickle, (vars(self) | kept,)
+        return _unpickle, (dict(zip(_FIELDS, _field_values(self), strict=True)) | kept,)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         if self.quant is None:
@@ -435,6 +441,11 @@ def _identity(meta: TensorMeta) -> tuple[Any, ...]:
 
 
 @per_value
+def _hash_of(meta: TensorMeta) -> int:
+    return hash(_identity(meta))
+
+
+@per_value
 def _unquantized(meta: TensorMeta) -> TensorMeta:
     return altered(meta, quant=None)
 
@@ -447,7 +458,7 @@ def _unpickle(fields: dict[str, Any]) -> TensorMeta:
 @per_value
 def array_spec(meta: TensorMeta) -> ArraySpec:
     """The type of the array that `meta` describes."""
-    return ArraySpec(meta.storage_shape, meta.dtype, meta.sharding, meta.weak_type)
+    return ArraySpec(meta.storage_shape, meta.dtype, meta.sharding, meta.weak_type, meta._varying)
 
 
 def is_encoded(meta: TensorMeta) -> bool:
@@ -467,7 +478,7 @@ def names_in(meta: TensorMeta) -> set[str]:
     return dim_names(meta.shape) | dim_names(scale_shape)
 
 
-def bound(meta: TensorMeta, bindings: Mapping[str, Polynomial]) -> TensorMeta:
+def bound(meta: TensorMeta, bindings: Bindings) -> TensorMeta:
     """`bind`, with bindings that are validated already, and may have names to spare."""
     if names_in(meta).isdisjoint(bindings):
         return meta
@@ -510,6 +521,7 @@ def meta_of(x: Any) -> TensorMeta:
 @functools.lru_cache(maxsize=4096)
 def meta_of_spec(spec: ArraySpec) -> TensorMeta:
     # A model has few distinct types, so its leaves share their metas.
-    return TensorMeta(
+    meta = TensorMeta(
         spec.shape, spec.dtype, sharding=spec.sharding, weak_type=bool(spec.weak_type)
     )
+    return altered(meta, _varying=spec.varying) if spec.varying else meta

@@ -12,10 +12,10 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from . import placement
-from .arrays import is_array, is_number
-from .containers import require_no_hidden_tensors
+from .arrays import is_array, is_number, is_tensor
+from .containers import refuse_tie, require_no_hidden_tensors
 from .errors import MetaError, UnknownNameError, located, printable, suggestions
-from .flat import FlatTree
+from .flat import Branch, FlatTree
 from .paths import flatten_with_paths, join, matches
 from .shapes import as_bindings
 from .sharder import MAX_REPLICATED, Axes, Rules, Sharder
@@ -58,6 +58,22 @@ class TreeMeta(Value):
         """
         return self._flat.structure.unflatten(self._flat.leaves)
 
+    def keys(self) -> tuple[str, ...]:
+        """Each tensor's path, in the pytree's order. So `dict` gives the metas by path.
+
+        >>> dict(jm.describe({"a": [np.zeros(2, "int8")]}))
+        {'a/0': TensorMeta((2,), 'int8')}
+        """
+        return self._flat.paths
+
+    def values(self) -> tuple[TensorMeta, ...]:
+        """Each tensor's meta, in the pytree's order.
+
+        >>> jm.describe({"a": [np.zeros(2, "int8")]}).values()
+        (TensorMeta((2,), 'int8'),)
+        """
+        return self._flat.metas
+
     def items(self) -> tuple[tuple[str, TensorMeta], ...]:
         """Each tensor's path and meta, in the pytree's order.
 
@@ -83,12 +99,13 @@ class TreeMeta(Value):
         if path not in spans:
             raise UnknownNameError(f"no tensor is at {path!r}{suggestions(path, spans)}")
         first, last = spans[path]
+        if (exact := _exact_paths(self).get(path)) is not None:
+            if len(exact) > 1:
+                raise collision(path)
+            return exact[0]
         within = slice(first, last + 1)
         span = list(zip(flat.leaf_paths[within], flat.leaves[within], strict=True))
-        exact = [leaf for at, leaf in span if at == path and isinstance(leaf, TensorMeta)]
-        if len(exact) > 1:
-            raise collision(path)
-        return exact[0] if exact else self._subtree(path, span, first)
+        return self._subtree(path, span, first)
 
     def map(self, fn: Callable[..., Any], *, with_path: bool = False) -> TreeMeta:
         """Transforms each tensor's meta.
@@ -181,7 +198,7 @@ class TreeMeta(Value):
         """Gives named dims their sizes, in every tensor.
 
         Args:
-            mapping: Sizes or expressions, by name.
+            mapping: Sizes or expressions, by name, and a tuple of them for a `"*name"`.
             dims: More of them, as keywords.
 
         Returns:
@@ -317,16 +334,12 @@ class TreeMeta(Value):
     def _subtree(self, prefix: str, span: list[tuple[str, Any]], first: int) -> TreeMeta:
         under = [(at[len(prefix) + 1 :], leaf) for at, leaf in span if at.startswith(f"{prefix}/")]
         paths, leaves = zip(*under, strict=True)
-        node, start = self._flat.structure, 0
-        while len(under) == len(span) and node.num_leaves >= len(span) and node.children():
-            for node in node.children():  # noqa: B020
-                if start + node.num_leaves > first:
-                    break
-                start += node.num_leaves
-            if node.num_leaves == len(span):
-                found = as_tree(node.unflatten(leaves), scalars=False)
-                if found._flat.leaf_paths == paths:
-                    return found
+        for structure in _branches_of(self).holding(
+            first, len(span) if len(under) == len(span) else 0
+        ):
+            found = as_tree(structure.unflatten(leaves), scalars=False)
+            if found._flat.leaf_paths == paths:
+                return found
         # Keys that hold slashes of their own make prefixes that no container stands for.
         if len(set(paths)) < len(paths):
             raise collision(join(prefix, collections.Counter(paths).most_common(1)[0][0]))
@@ -347,6 +360,19 @@ def _without_quants(tree: TreeMeta) -> tuple[TreeMeta | None, tuple[int, ...]]:
     if not indices:
         return None, ()
     return tree_of(flat.with_metas([altered(meta, quant=None) for meta in flat.metas])), indices
+
+
+@per_value
+def _exact_paths(tree: TreeMeta) -> dict[str, list[TensorMeta]]:
+    found: dict[str, list[TensorMeta]] = {}
+    for path, meta in tree.items():
+        found.setdefault(path, []).append(meta)
+    return found
+
+
+@per_value
+def _branches_of(tree: TreeMeta) -> Branch:
+    return Branch(tree._flat.structure)
 
 
 @per_value
@@ -382,19 +408,22 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
 def as_tree(tree: Any, *, scalars: bool = True, opaque: bool = False) -> TreeMeta:
     """The `TreeMeta` of anything. A lone tensor is a tree of one leaf, with an empty path.
 
-    With `opaque`, objects that are no pytrees are carried along even if they hold arrays.
+    With `opaque`, any leaf that is no array or meta is carried along, whatever it is or holds.
     """
     if isinstance(tree, TreeMeta):
         return tree
-    paths, leaves, treedef = flatten_with_paths(tree, is_value)
+    paths, leaves, treedef = flatten_with_paths(
+        tree, is_value, on_tie=None if opaque else refuse_tie
+    )
+    if not opaque:
+        require_no_hidden_tensors(paths, leaves)
+    is_described = is_array if opaque else is_tensor
     for index, leaf in enumerate(leaves):
-        if not is_value(leaf) and (is_array(leaf) or (scalars and is_number(leaf))):
+        if not is_value(leaf) and (is_described(leaf) or (scalars and is_number(leaf))):
             try:
                 leaves[index] = meta_of(leaf)
             except MetaError as error:
                 raise located(paths[index], error) from None
-    if not opaque:
-        require_no_hidden_tensors(paths, leaves)
     if any(isinstance(leaf, TreeMeta) for leaf in leaves):
         opened = [leaf.tree if isinstance(leaf, TreeMeta) else leaf for leaf in leaves]
         return as_tree(treedef.unflatten(opened), scalars=False, opaque=True)
@@ -435,7 +464,7 @@ def describe(x: Any, *, name: str | None = None, scalars: bool = True) -> Any:
     """The meta of arrays that exist. No data moves.
 
     Args:
-        x: A JAX, NumPy or PyTorch array, a `ShapeDtypeStruct`, a scalar, or a pytree of those.
+        x: Anything that has a shape and a dtype, a scalar, or a pytree of those.
         name: The tensor's name or, in a tree, the front of each tensor's.
         scalars: Whether Python ints and floats in a tree are tensors, and not carried as they are.
 
@@ -453,6 +482,8 @@ def describe(x: Any, *, name: str | None = None, scalars: bool = True) -> Any:
     tree = as_tree(x, scalars=scalars)
     if tree._flat.is_lone and not tree:
         raise TypeError(f"expected an array or a pytree, found {type(x).__name__}")
+    if tree._flat.is_lone and not isinstance(x, TreeMeta):
+        return describe(tree.tree, name=name)
     if name is None:
         return tree
     return tree.map(lambda path, meta: meta.replace(name=join(name, path)), with_path=True)

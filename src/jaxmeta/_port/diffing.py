@@ -4,15 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._check.comparison import compare, ignored_fields
-from .._check.pairing import Leaf, Rename, Side, renamed
-from .._check.report import Diff
+from .._check.pairing import Leaf, Rename, Side, idle_renames, renamed
+from .._check.report import Diff, with_idle
 from .._files.stored import Stored
 from .._meta.errors import MetaError
 from .._meta.paths import as_strings, matches
-from .._meta.tensor import TensorMeta
-from .._meta.tree import flat_view
 from .._meta.value import altered
-from .in_memory import entries_in
+from .in_memory import entries_in, view_with_numbers
 from .matching.match import Match
 from .rules.rule import Rule, parsed_rules
 from .rules.templates import as_path
@@ -60,22 +58,24 @@ def diff(
     if strict:
         raise MetaError("strict is about what makes jit retrace, so it does not go with rules")
     entries = entries_in(found)
+    idle = idle_renames(_side(entries), rename)
     if rename is not None:
-        entries = _renamed(entries, rename)
-    match = Match(flat_view(expected), entries, parsed, subset=subset)
-    return match.diff(
-        [
-            fault
-            for fault in match.faults
-            if fault.mismatch.field not in ignored
-            and not any(
-                matches(x, fault.mismatch.path) or matches(x, fault.place or "\0") for x in globs
-            )
-        ]
-    )
+        leaves = filter(None, renamed(_side(entries), rename).leaves)
+        entries = [Stored(leaf.path, altered(leaf.value, name=None)) for leaf in leaves]
+    match = Match(view_with_numbers(expected, entries), entries, parsed, subset=subset)
+    kept = [
+        fault
+        for fault in match.faults
+        if fault.mismatch.field not in ignored
+        and not any(
+            matches(x, fault.mismatch.path) or matches(x, fault.place or "\0") for x in globs
+        )
+    ]
+    known = [*match.paths, *(name for x in entries for name in (x.key, as_path(x.key)))]
+    unused = (glob for glob in globs if not any(matches(glob, path) for path in known))
+    return with_idle(match.diff(kept), idle, unused)
 
 
-def _renamed(entries: list[Stored], rename: Rename) -> list[Stored]:
-    named: list[TensorMeta] = [altered(entry.meta, name=entry.key) for entry in entries]
-    side = renamed(Side([Leaf(as_path(x.name or ""), x, True) for x in named], None), rename)
-    return [Stored(leaf.path, altered(leaf.value, name=None)) for leaf in side.leaves if leaf]
+def _side(entries: list[Stored]) -> Side:
+    leaves = (Leaf(as_path(key), altered(meta, name=key), True) for key, meta, _ in entries)
+    return Side(list(leaves), None)

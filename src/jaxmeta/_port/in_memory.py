@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +10,40 @@ import jax
 from .._build.casting import cast_checked
 from .._check.pairing import Leaf, file_spelling
 from .._files.stored import ReadPart, Stored
-from .._meta.arrays import is_array, is_concrete, is_number, is_torch
+from .._meta.arrays import has_values, is_concrete, is_number, is_tensor, is_torch
 from .._meta.errors import MetaError
 from .._meta.flat import FlatTree
 from .._meta.host import HostArray, fetch
 from .._meta.paths import flatten_with_paths
-from .._meta.placement import Box, box_of
+from .._meta.placement import Box, box_of, require_whole_values
 from .._meta.tensor import TensorMeta, meta_of
 from .._meta.tree import flat_view
 from .._meta.value import is_value
 from .matching.match import as_held
+from .rules.templates import as_path
+
+# A Python number keeps all its digits in a file, and comes back from one as a Python number.
+NUMBERS = {
+    kind: TensorMeta((), dtype, weak_type=True)
+    for kind, dtype in ((int, "int64"), (float, "float64"), (complex, "complex64"))
+}
+
+
+def view_with_numbers(tree: Any, entries: Iterable[Stored] = ()) -> FlatTree:
+    """The flat view, with `NUMBERS` for Python's. One that is carried counts if it is stored."""
+    flat = flat_view(tree)
+    paths, values, _ = flatten_with_paths(tree, is_value)
+    numbers = {path: x for path, x in zip(paths, values, strict=True) if is_number(x)}
+    if carried := [x for x in zip(flat.leaf_paths, flat.leaves, strict=True) if is_number(x[1])]:
+        stored = {as_path(entry.key) for entry in entries}
+        numbers |= {path: x for path, x in carried if as_path(path) in stored}
+    if not numbers:
+        return flat
+    leaves = (
+        NUMBERS[type(numbers[path])] if path in numbers else leaf
+        for path, leaf in zip(flat.leaf_paths, flat.leaves, strict=True)
+    )
+    return FlatTree(flat.structure, leaves, flat.leaf_paths)
 
 
 def values_in(tree: Any, flat: FlatTree) -> list[Any]:
@@ -28,7 +52,7 @@ def values_in(tree: Any, flat: FlatTree) -> list[Any]:
     held = {
         path: leaf
         for path, leaf in zip(paths, leaves, strict=True)
-        if is_number(leaf) or (is_array(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct))
+        if is_number(leaf) or (is_tensor(leaf) and has_values(leaf))
     }
     return [held.get(path) for path in flat.paths]
 
@@ -37,7 +61,7 @@ def entries_in(tree: Any) -> list[Stored]:
     """A tree's tensors as stored ones. Those that `read` described have the file's keys."""
     if isinstance(tree, Mapping) and jax.tree_util.all_leaves([tree]):
         tree = dict(tree)
-    flat = flat_view(tree)
+    flat = view_with_numbers(tree)
     entries = []
     for path, meta, values in zip(flat.paths, flat.metas, values_in(tree, flat), strict=True):
         key = file_spelling(Leaf(path, meta, True))
@@ -51,6 +75,8 @@ def require_values(array: Any) -> None:
         raise MetaError("a tracer has no values; call this outside jit")
     if is_concrete(array) and array.is_deleted():
         raise MetaError("the array was deleted or donated; use what that call returned")
+    if is_concrete(array):
+        require_whole_values(array.sharding)
     if is_torch(array) and array.is_meta:
         raise MetaError("a tensor on PyTorch's meta device has no values")
 
@@ -60,10 +86,11 @@ def shards_of(array: Any, *, firsts_only: bool = False) -> dict[Box, Callable[[]
 
     With `firsts_only`, a part that several processes hold is only one's.
     """
+    array = array[...] if isinstance(array, jax.Ref) else array
     meta: TensorMeta = meta_of(array)
     shape: Any = as_held(meta).shape
     if is_number(array):
-        return {(): lambda: cast_checked(array, meta.dtype)}
+        return {(): lambda: cast_checked(array, NUMBERS[type(array)].dtype)}
     if not is_concrete(array):
         return {box_of((), shape): lambda: fetch(array)}
     return {

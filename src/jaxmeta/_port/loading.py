@@ -20,12 +20,11 @@ from .._files.reading import contents_of
 from .._files.stored import Stored
 from .._meta.dtypes import traits
 from .._meta.errors import MetaError, ReadError, located, locating
-from .._meta.flat import FlatTree
 from .._meta.placement import find_device
 from .._meta.tensor import TensorMeta
 from .._meta.tree import flat_view
 from .._meta.value import altered
-from .in_memory import entries_in, values_in
+from .in_memory import NUMBERS, entries_in, values_in, view_with_numbers
 from .matching.match import Match
 from .moving.chunks import Chunk, chunks_of, in_batches
 from .moving.converting import changes_values, transfer
@@ -87,7 +86,7 @@ def load(
 
     Returns:
         Arrays that own their memory, in the structure of `metas`. Where a rule leaves a tensor
-        out, it is the array that `metas` held there, or `None`.
+        out, it is the array that `metas` held there, or `None`. A Python number stays one.
 
     Raises:
         MismatchError: The headers do not fit. It lists every fault, and no weight has been read.
@@ -106,25 +105,33 @@ def load(
         raise MetaError("load reads files and places arrays, so call it outside jit")
     override = find_device(device) if library == "jax" else None
     team = Team(override or meta.sharding for meta in flat.metas if library == "jax")
-    loader = _Loader(flat, library, device)
-    team.step(lambda: loader.plan(source, rules, subset=subset))
+    loader = _Loader(library, device)
+    team.step(lambda: loader.plan(metas, source, rules, subset=subset))
     team.step(lambda: loader.read(progress))
+    flat, arrays = loader.flat, list[Any]()
     held = values_in(metas, flat) if None in loader.assemblies else loader.assemblies
-    arrays = [x.array if x else own for x, own in zip(loader.assemblies, held, strict=True)]
+    for meta, assembly, own in zip(flat.metas, loader.assemblies, held, strict=True):
+        array: Any = assembly.array if assembly else own
+        arrays.append(array.item() if assembly and _is_number(meta) else array)
     return flat.rebuild(arrays)
 
 
+def _is_number(meta: TensorMeta) -> bool:
+    return meta.weak_type and any(meta is number for number in NUMBERS.values())
+
+
 class _Loader:
-    def __init__(self, flat: FlatTree, library: Library, device: Any) -> None:
-        self.flat, self.library, self.device = flat, library, device
+    def __init__(self, library: Library, device: Any) -> None:
+        self.library, self.device = library, device
         self.assemblies: list[Assembly | None] = []
 
-    def plan(self, source: Any, rules: Iterable[Rule], *, subset: bool) -> None:
+    def plan(self, metas: Any, source: Any, rules: Iterable[Rule], *, subset: bool) -> None:
         parsed = parsed_rules(rules)
         if isinstance(source, str | os.PathLike):
             entries, _, out_of_reach = contents_of(source)
         else:
             entries, out_of_reach = entries_in(source), {}
+        self.flat = view_with_numbers(metas, entries)
         self.match = Match(self.flat, entries, parsed, subset=subset)
         used = [entry for group in self.match.groups for entry in group.stored.values()]
         for entry in used:
@@ -143,6 +150,8 @@ class _Loader:
         """The metas as the file has settled them, and as `device` and `xp` would have them."""
         flat, settled = self.flat, self.match.metas
         wanted = [at for at, meta in enumerate(settled) if meta is not None]
+        numbers = {at for at in wanted if _is_number(flat.metas[at])}
+        wanted = [at for at in wanted if at not in numbers]
         chosen = flat.only(wanted)
 
         def final(_: str, meta: TensorMeta, held: Any) -> TensorMeta:
@@ -154,6 +163,7 @@ class _Loader:
 
         finals = chosen.with_metas(chosen.each(final, (settled[at] for at in wanted)))
         found = dict(zip(wanted, resolve(finals, "data", self.library, self.device), strict=True))
+        found |= {at: Target((), flat.metas[at].dtype, "numpy") for at in numbers}
         return [found.get(at) for at in range(len(settled))]
 
     def read(self, progress: bool | None) -> None:

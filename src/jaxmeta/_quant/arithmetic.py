@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from .._meta.dtypes import DType, as_dtype, traits
+from .._meta.dtypes import DType, as_dtype, canonical_dtype, traits
 from .._meta.errors import MetaError
-from .._meta.quant import blocks_by_axis, scale_shape, stored_range
+from .._meta.quant import blocks_by_axis, scale_extremes, scale_shape, stored_range
 from .._meta.shapes import format_shape
 from .._meta.tensor import TensorMeta
 
@@ -52,6 +52,19 @@ def _repeat(xp: Any, values: Any, axis: int, count: int) -> Any:
 
 def working_dtype(*dtypes: Any) -> DType:
     return as_dtype("float64" if any(dtype == np.float64 for dtype in dtypes) else "float32")
+
+
+def require_usable_scale(quant: Any, *, on_host: bool = False) -> None:
+    """Refuses a scale that the arithmetic would take for 0 or for infinity."""
+    working = working_dtype(quant.scale.dtype)
+    limits = np.finfo(working if on_host else canonical_dtype(working))
+    least = 0 if on_host else float(limits.tiny)
+    for scale in scale_extremes(quant) or ():
+        if not least <= scale <= float(limits.max):
+            raise MetaError(
+                f"the scale {scale:.3g} is outside {limits.tiny:.3g} to {limits.max:.3g}, in which "
+                f"XLA computes {limits.dtype}; rescale the tensor, or use float64 with x64 on"
+            )
 
 
 def encode(xp: Any, meta: Any, x: Any, scale: Any, zero_point: Any) -> tuple[Any, Any]:
@@ -123,4 +136,8 @@ def decode(stored: Any, scale: Any, zero_point: Any, dtype: DType) -> Any:
         point = zero_point.astype(stored.dtype)
         distance = (jnp.maximum(stored, point) - jnp.minimum(stored, point)).astype(np.uint32)
         steps = jnp.where(stored < point, -distance.astype(working), distance.astype(working))
-    return (steps * scale.astype(working)).astype(dtype)
+    real, limits = steps * scale.astype(working), ml_dtypes.finfo(dtype)
+    # A range that is rounded to whole steps may reach past the dtype that it was calibrated on.
+    finite = jnp.clip(real, -float(limits.max), float(limits.max))
+    is_float = traits(as_dtype(stored)).kind == "float"
+    return (jnp.where(jnp.isinf(steps), real, finite) if is_float else finite).astype(dtype)

@@ -11,6 +11,7 @@ from .._meta.dtypes import DType, as_dtype, dtype_name, require_held, traits
 from .._meta.errors import MetaError
 from .._meta.placement import respec, splits_of
 from .._meta.quant import QuantParams, as_axes, blocks_by_axis, stored_range
+from .._meta.settings import explicit_transfers
 from .._meta.tensor import TensorMeta, meta_of
 from .arithmetic import working_dtype
 from .quantization import as_reals
@@ -55,9 +56,10 @@ def calibrate(
     _, blocks = as_axes(axis, block_size)
     by_axis = tuple(blocks_by_axis(axis, block_size, x.ndim).items())
     middle = 0 if low else (high + 1) // 2
-    scale, zero_point = _calibrate(
-        x, by_axis, bool(blocks), (low, high, middle if symmetric else None), dtype
-    )
+    with explicit_transfers():
+        scale, zero_point = _calibrate(
+            x, by_axis, bool(blocks), (low, high, middle if symmetric else None), dtype
+        )
     quant = QuantParams(
         scale, middle if symmetric else zero_point, bits=bits, axis=axis, block_size=block_size
     )
@@ -78,7 +80,8 @@ def _calibrate(
     else:
         scale = jnp.maximum(most, -least) / float(high - middle)
     # XLA flushes subnormal numbers to 0, which is no scale.
-    scale = jnp.where(most > least, jnp.maximum(scale, jnp.finfo(x.dtype).tiny), 1)
+    limits = jnp.finfo(x.dtype)
+    scale = jnp.where(most > least, jnp.clip(scale, limits.tiny, limits.max), 1)
     if middle is not None:
         return scale, None
     return scale, jnp.clip(jnp.rint(float(low) - least / scale), float(low), float(high)).astype(

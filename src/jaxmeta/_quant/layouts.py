@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._check.checks import check
-from .._meta.arrays import is_torch
+from .._meta.arrays import is_tensor
 from .._meta.dtypes import as_dtype, require_held, traits
 from .._meta.errors import MetaError, locating
-from .._meta.host import to_numpy
+from .._meta.host import as_array
+from .._meta.settings import explicit_transfers, stated_dtypes
 from .._meta.shapes import static
 from .._meta.tensor import TensorMeta, layout_of
 from .._meta.value import altered, per_value
@@ -74,7 +75,8 @@ def stored_pattern(meta: TensorMeta) -> TensorMeta:
 
 def rearranged(meta: TensorMeta, x: Any, layout: str, *, on_host: bool) -> tuple[Any, TensorMeta]:
     """`x` in another layout, and its meta."""
-    x = to_numpy(x) if is_torch(x) else x
+    with locating(meta.name):
+        x = as_array(x) if is_tensor(x) else x
     if (
         meta.quant is not None
         and as_dtype(x) is not meta.dtype
@@ -91,7 +93,8 @@ def rearranged(meta: TensorMeta, x: Any, layout: str, *, on_host: bool) -> tuple
         require_held(as_dtype(x))
         is_padded = target.storage_shape != target.shape
         needed = without_scale(target) if is_padded else altered(target, quant=None)
-        return _rearrange_compiled(jnp, source, needed, x), target
+        with explicit_transfers(), stated_dtypes():
+            return _rearrange_compiled(jnp, source, needed, x), target
 
 
 def without_scale(meta: TensorMeta) -> TensorMeta:

@@ -1,26 +1,29 @@
 """Whole tensors between their real and their stored values."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._check.checks import check
-from .._meta.arrays import is_torch
-from .._meta.dtypes import DType, as_dtype, require_buildable, traits
-from .._meta.errors import MetaError, locating
-from .._meta.host import to_numpy
+from .._meta.dtypes import DType, as_dtype, canonical_dtype, require_buildable, traits
+from .._meta.errors import MetaError, located, locating
+from .._meta.host import as_array
+from .._meta.quant import scale_extremes, stored_range
+from .._meta.settings import explicit_transfers
 from .._meta.tensor import TensorMeta, array_spec, as_float_dtype
 from .._meta.value import altered, per_value
-from .arithmetic import decode, encode, spread
+from .arithmetic import decode, encode, require_usable_scale, spread
 from .layouts import from_storage, require_meta, stored_pattern, to_storage
 
 
 def quantized(meta: TensorMeta, x: Any) -> jax.Array:
     """The stored values for the real values `x`, wherever `x` is."""
     x = _checked_reals(meta, x)
-    with locating(meta.name):
+    with locating(meta.name), explicit_transfers():
         stored: jax.Array = _quantize(_anonymous(meta), x)
     return stored
 
@@ -34,7 +37,7 @@ def dequantize(meta: TensorMeta, q: Any, dtype: Any = jnp.float32) -> jax.Array:
         dtype: The float dtype of the result.
 
     Returns:
-        `(q - zero_point) * scale`.
+        `(q - zero_point) * scale`, saturated at the ends of `dtype`.
 
     Raises:
         MismatchError: `q` does not match `meta`.
@@ -48,8 +51,8 @@ def dequantize(meta: TensorMeta, q: Any, dtype: Any = jnp.float32) -> jax.Array:
     check(stored_pattern(meta), q)
     dtype = as_float_dtype(dtype)
     require_buildable(dtype)
-    with locating(meta.name):
-        real: jax.Array = _dequantize(_anonymous(meta), to_numpy(q) if is_torch(q) else q, dtype)
+    with locating(meta.name), explicit_transfers():
+        real: jax.Array = _dequantize(_anonymous(meta), as_array(q), dtype)
     return real
 
 
@@ -71,7 +74,7 @@ def fake_quant(meta: TensorMeta, x: Any) -> jax.Array:
     Array([ 0.5, 63.5], dtype=float32)
     """
     x = _checked_reals(meta, x)
-    with locating(meta.name):
+    with locating(meta.name), explicit_transfers():
         real: jax.Array = _fake_quant(_anonymous(meta), x)
     return real
 
@@ -80,6 +83,10 @@ def _require_quantized(meta: TensorMeta) -> None:
     require_meta(meta)
     if meta.quant is None:
         raise MetaError(f"{meta} is not quantized; use calibrate, or .replace(quant=...)")
+    try:
+        require_usable_scale(meta.quant)
+    except MetaError as error:
+        raise located(meta.name, error) from None
 
 
 @per_value
@@ -90,18 +97,42 @@ def _anonymous(meta: TensorMeta) -> TensorMeta:
 
 def _checked_reals(meta: TensorMeta, x: Any) -> Any:
     _require_quantized(meta)
-    x = as_reals(x)
+    if isinstance(x, jax.Array):
+        x = as_reals(x)
+    else:
+        with locating(meta.name):
+            x = as_reals(x, saturates_from=_reach(meta))
     if x.shape != array_spec(meta).shape:
         check(TensorMeta(meta.storage_shape, None, name=meta.name), x)
     return x
 
 
-def as_reals(x: Any) -> Any:
-    x = x if isinstance(x, jax.Array) else to_numpy(x)
+def _reach(meta: Any) -> float:
+    """A magnitude beyond which every real value saturates."""
+    low, high = stored_range(meta.dtype, meta.quant.bits, meta.quant.narrow)
+    return (scale_extremes(meta.quant) or (0, math.inf))[1] * (high - low + 1)
+
+
+def as_reals(x: Any, *, saturates_from: float = math.inf) -> Any:
+    """Floats as JAX holds them. One that overflows on the way must be as good as infinite."""
+    x = as_array(x)
     kind = "object" if x.dtype == object else traits(as_dtype(x)).kind
     if kind not in ("float", "int"):
         raise TypeError(f"expected an array of real numbers, found {x.dtype}")
-    return x if kind == "float" else x.astype(as_dtype(float))
+    if kind == "int":
+        return x.astype(as_dtype(float))
+    if isinstance(x, jax.Array) or (held := canonical_dtype(as_dtype(x))) == x.dtype:
+        return x
+    with np.errstate(over="ignore"):
+        narrow = x.astype(held)
+    if np.isinf(narrow).any():
+        lost = x[np.isinf(narrow) & (abs(x) < saturates_from)]
+        if lost.size:
+            raise MetaError(
+                f"the value {lost[0]:g} is beyond {held}, to which JAX narrows it; "
+                "turn on jax_enable_x64, or rescale the tensor"
+            )
+    return narrow
 
 
 def _parameters(meta: TensorMeta, x: Any) -> tuple[Any, Any]:

@@ -1,33 +1,31 @@
 """Tracing a function on descriptions of its arguments."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, overload
 
 import jax
+import numpy as np
 from jax.extend.core import InconclusiveDimensionOperation
 from jax.sharding import Mesh, NamedSharding
 
 from .._meta.arrays import is_array
-from .._meta.dtypes import STRING, require_held
+from .._meta.dtypes import STRING, allows_explicit_x64, canonical_dtype, require_held
 from .._meta.errors import MetaError
 from .._meta.placement import is_abstract, remesh
 from .._meta.symbolic import struct_of, tracing_names
 from .._meta.tensor import TensorMeta, meta_of
 from .._meta.tree import TreeMeta, as_tree, flat_view, tree_of
 from .._meta.value import altered, is_value
+from .nnx import with_own_variables
 
 
 class Arguments:
     """A call's arguments: the tensors, which are traced, and the rest, which pass as they are."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # JAX narrows a 64-bit array on the way in, so the real call would see it narrowed too.
-        described = jax.tree.map(
-            lambda leaf: meta_of(leaf).canonical() if is_array(leaf) else leaf,
-            {"args": args, "kwargs": kwargs},
-            is_leaf=is_value,
-        )
+        described = jax.tree.map(_as_passed, {"args": args, "kwargs": kwargs}, is_leaf=is_value)
         self.tree = as_tree(described, scalars=False, opaque=True)
         self.flat = flat_view(self.tree)
         self.structs = self.flat.each(lambda _, meta: _traceable(meta))
@@ -44,7 +42,7 @@ class Arguments:
 
     def call(self, fn: Callable[..., Any], tracers: Sequence[Any]) -> Any:
         rebuilt = self.flat.rebuild(tracers)
-        return fn(*rebuilt["args"], **rebuilt["kwargs"])
+        return with_own_variables(fn)(*rebuilt["args"], **rebuilt["kwargs"])
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -69,6 +67,11 @@ class Arguments:
                 f"if they are the cause, {'call ' + advice if names else 'name and bind them'} "
                 f"first. {type(error).__name__}: {error}"
             ) from error
+        except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()) as error:
+            raise MetaError(
+                "the function changes an NNX module that it closes over; "
+                "pass the module itself, or make it an argument of the function"
+            ) from error
 
     def placed(self, meta: TensorMeta) -> TensorMeta:
         """A tracer's meta, on the real mesh if there is one."""
@@ -89,11 +92,22 @@ class Arguments:
         return self.placed(meta_of(leaf)) if isinstance(leaf, jax.core.Tracer) else leaf
 
 
-def _traceable(meta: TensorMeta) -> jax.ShapeDtypeStruct:
+def _as_passed(leaf: Any) -> Any:
+    """An array's meta, narrowed as it would be on its way into the real call."""
+    if not is_array(leaf):
+        return leaf
+    is_kept = allows_explicit_x64() and not isinstance(leaf, np.ndarray | np.generic)
+    return meta_of(leaf) if is_kept else meta_of(leaf).canonical()
+
+
+def _traceable(meta: TensorMeta) -> Any:
     if meta.dtype is STRING:
         raise MetaError("JAX cannot trace strings; close over them, or leave them out")
     require_held(meta.dtype)
-    return struct_of(meta)
+    if canonical_dtype(meta.dtype) is meta.dtype:
+        return struct_of(meta)
+    # JAX 0.10 narrows a struct even where it allows 64 bits on request.
+    return jax.typeof(struct_of(meta)).update(dtype=meta.dtype)
 
 
 @overload

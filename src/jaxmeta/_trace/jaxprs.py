@@ -17,7 +17,7 @@ from .._meta.tensor import TensorMeta, meta_of_spec
 from .._meta.tree import TreeMeta, as_tree, flat_view, flatten, tree_of
 from .._meta.value import altered, assemble
 from .functions import Arguments
-from .nnx_scopes import module_calls, module_scope
+from .nnx import module_calls, module_scope
 
 # Primitives that only call a function, whose operations then take their place.
 _CALLS = {

@@ -11,11 +11,11 @@ from ..._check.comparison import Comparison
 from ..._check.dims import Dims
 from ..._check.pairing import Leaf, Side, pairs, side_of
 from ..._check.report import Mismatch
-from ..._meta.arrays import is_array, is_concrete, is_torch
+from ..._meta.arrays import buffers_of, has_values, is_concrete, is_tensor, is_torch
 from ..._meta.dtypes import as_dtype, traits
 from ..._meta.errors import MetaError, locating
 from ..._meta.flat import FlatTree
-from ..._meta.host import fetch, to_numpy
+from ..._meta.host import as_array, fetch, to_numpy
 from ..._meta.paths import flatten_with_paths
 from ..._meta.placement import find_device
 from ..._meta.quant import stored_range
@@ -117,11 +117,11 @@ def _with_shape(flat: FlatTree, shape: Any) -> FlatTree:
         raise MetaError("shape= is for one tensor; bind a tree's dims instead")
     (meta,) = flat.metas
     sizes, dims = static(as_shape(shape)), Dims()
-    dims.match("", meta.shape, sizes)
+    dims.match_meta("", meta, sizes, is_logical=True)
     dims.settle()
     if dims.faults:
         raise MetaError(f"shape={format_shape(sizes)} does not agree with {meta}")
-    return flat.with_metas([altered(meta, shape=sizes, quant=None)])
+    return flat.with_metas([altered(meta, shape=sizes)])
 
 
 def _data_for(flat: FlatTree, data: Any, comparison: Comparison) -> tuple[FlatTree, list[Any]]:
@@ -167,8 +167,8 @@ def _infer_flat_shapes(sources: list[Data], comparison: Comparison) -> None:
 
 def _deliver(source: Data, target: Any, *, copy: bool | None) -> Any:
     values = source.values()
-    if source.meta.quant is not None and not isinstance(values, jax.Array):
-        require_stored_range(source.meta, to_numpy(values))
+    if source.meta.quant is not None and not isinstance(values, jax.core.Tracer):
+        require_stored_range(source.meta, as_array(values))
     result = place(fetch(values) if source.share else values, target, copy=bool(copy))
     if copy is False and 0 not in target.shape and not _shares_memory(result, source.original):
         raise MetaError(
@@ -182,7 +182,8 @@ def _deliver(source: Data, target: Any, *, copy: bool | None) -> Any:
 def require_stored_range(meta: Any, values: Any) -> None:
     if (meta.quant.bits or meta.quant.narrow) and values.size:
         low, high = stored_range(meta.dtype, meta.quant.bits, meta.quant.narrow)
-        for extreme in (float(values.min()), float(values.max())):
+        values = values.astype(np.int8) if traits(meta.dtype).bits < 8 else values
+        for extreme in (float(to_numpy(x)) for x in (values.min(), values.max())):
             if not low <= extreme <= high:
                 raise MetaError(
                     f"the value {extreme:.10g} is outside the stored range, {low} to {high}"
@@ -192,7 +193,7 @@ def require_stored_range(meta: Any, values: Any) -> None:
 def _shares_memory(result: Any, original: Any) -> bool:
     def addresses(array: Any) -> set[int]:
         if is_concrete(array):
-            return {shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards}
+            return set(buffers_of(array))
         if is_torch(array):
             return {array.data_ptr()}
         return {array.ctypes.data} if isinstance(array, np.ndarray) else set()
@@ -226,9 +227,9 @@ def to_bytes(meta: TensorMeta, array: Any) -> bytes:
     """
     if not isinstance(meta, TensorMeta):
         raise TypeError(f"to_bytes takes one TensorMeta, found {type(meta).__name__}")
-    if isinstance(array, jax.ShapeDtypeStruct) or is_value(array):
+    if is_value(array) or (is_tensor(array) and not has_values(array)):
         raise TypeError(f"expected an array, found the description {array}")
     check(meta, array)
-    dtype = Leaf("", array, True).meta.dtype
-    values = fetch(array if is_array(array) else cast_checked(array, dtype))
+    dtype = Leaf("", array, True).meta.dtype if meta.dtype is None else meta.dtype
+    values = fetch(array if is_tensor(array) else cast_checked(array, dtype))
     return raw_bytes.pack(values, as_dtype(np.uint32) if traits(dtype).kind == "key" else dtype)

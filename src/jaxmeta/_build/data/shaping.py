@@ -13,13 +13,13 @@ from ..._check.comparison import Comparison
 from ..._check.dims import Dims, solve
 from ..._check.fields import differences
 from ..._check.report import Mismatch
-from ..._meta.arrays import is_array
+from ..._meta.arrays import has_values, is_array, is_tensor
 from ..._meta.dtypes import STRING, as_dtype, dtype_name, packed_bytes, traits
 from ..._meta.errors import MetaError
 from ..._meta.expressions import Polynomial
-from ..._meta.host import to_numpy
+from ..._meta.host import as_array, to_numpy
 from ..._meta.placement import splits_of
-from ..._meta.shapes import format_shape
+from ..._meta.shapes import format_shape, has_rank
 from ..._meta.tensor import TensorMeta, meta_of
 from ..ambient import is_tracing, own_settings
 from ..casting import cast_checked
@@ -38,6 +38,8 @@ class Data:
         is_typed_view = isinstance(data, memoryview) and (data.format not in "Bc" or data.ndim != 1)
         if is_typed_view or isinstance(data, array.array):
             data = self.original = np.asarray(data)
+        if is_tensor(data) and not is_array(data) and has_values(data):
+            data = self.original = as_array(data)
         self.is_raw = isinstance(data, bytes | bytearray | memoryview | mmap.mmap)
         self.typed = _typed_arrays(data)
         if self.is_raw:
@@ -46,7 +48,7 @@ class Data:
             self.original = data if is_whole else None
             if meta.dtype is STRING:
                 data, self.is_raw = raw_bytes.unpack_strings(data), False
-        elif isinstance(data, jax.ShapeDtypeStruct | TensorMeta):
+        elif is_tensor(data) and not has_values(data):
             raise TypeError(f"expected data, found the description {data}")
         elif not is_array(data) or not self.typed:
             if traits(meta.dtype).kind == "key":
@@ -56,8 +58,7 @@ class Data:
 
     @property
     def is_flat(self) -> bool:
-        rank_is_open = self.meta.shape is None or ... in self.meta.shape
-        return bool(self.data.ndim == 1 or (self.data.ndim == 0 and not rank_is_open))
+        return bool(self.data.ndim == 1 or (self.data.ndim == 0 and has_rank(self.meta.shape)))
 
     def compare(self, comparison: Comparison) -> None:
         """Records what disagrees with the meta, and takes the shape of data that has one."""
@@ -73,14 +74,17 @@ class Data:
 
     def take(self, shape: tuple[Any, ...], dims: Dims) -> None:
         self.shape = shape
-        dims.match(self.path, self.meta.storage_shape, shape)
+        dims.match_meta(self.path, self.meta, shape)
 
     def infer(self, dims: Dims, *, is_last_chance: bool) -> None:
         """Takes the one shape that the count of flat data allows, if the names so far tell it."""
         pattern = self.meta.storage_shape
         shown = format_shape(pattern)
-        if pattern is None or ... in pattern:
-            raise MetaError(f"flat data cannot tell the rank of {shown}; {_ASK}")
+        pattern = dims.spread(pattern)
+        if not has_rank(pattern):
+            if is_last_chance:
+                raise MetaError(f"flat data cannot tell the rank of {shown}; {_ASK}")
+            return
         sizes = [dims.value_of(dim) if isinstance(dim, str) else dim for dim in pattern]
         shapes = [shape for count in self._counts(sizes) for shape in _shapes_of(sizes, count)]
         if len(shapes) == 1 and shapes[0] is not None:

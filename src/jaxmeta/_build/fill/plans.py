@@ -137,7 +137,7 @@ class Plan:
                 continue
             # A program's outputs are born in place, unless that is in the host's memory.
             is_born_in_place = target.library == "jax" and not is_offloaded(target.sharding)
-            if not is_born_in_place:
+            if not is_born_in_place or target.varying:
                 self._unplaced += [(position, target) for position in positions]
             if is_born_in_place or (target.library == "jax" and self._is_traced):
                 compiled[target] = positions

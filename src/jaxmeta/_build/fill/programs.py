@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Format
 from jax.sharding import NamedSharding
 
 from ..._meta.dtypes import traits
@@ -65,7 +66,7 @@ def program(
         ]
 
     options: dict[str, Any] = {}
-    shardings = [for_computing(target.sharding) for target, count in counts for _ in range(count)]
+    shardings = [_place_of(target) for target, count in counts for _ in range(count)]
     if shardings[0] is not None:
         options["out_shardings"] = shardings
         if seed_shardings is not None:
@@ -81,6 +82,11 @@ def program(
             return compiled(*arguments)
 
     return compiled if device is None else on_its_device
+
+
+def _place_of(target: Target) -> Any:
+    sharding = for_computing(target.sharding)
+    return sharding if target.layout is None else Format(target.layout, sharding)
 
 
 def _grow(seed: Any, target: Target, *, may_be_nested: bool) -> Any:

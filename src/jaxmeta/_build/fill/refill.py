@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from ..._meta.arrays import is_array, is_concrete, is_number, is_torch, spec_of_array
+from ..._meta.arrays import buffers_of, is_array, is_concrete, is_number, is_tensor, spec_of_array
 from ..._meta.containers import require_no_hidden_tensors
 from ..._meta.dtypes import as_dtype
 from ..._meta.errors import MetaError, located
 from ..._meta.paths import flatten_with_paths
-from ..._meta.placement import is_offloaded
+from ..._meta.placement import is_offloaded, require_whole_values
 from ..._meta.tree import flatten
 from ..._meta.value import is_value
 from ..ambient import default_device, is_tracing, settings
@@ -28,7 +28,8 @@ def refill(arrays: Arrays, value: Any = 0) -> Arrays:
     """Fills arrays anew, keeping their shardings and, where XLA can, their memory.
 
     Args:
-        arrays: An array or a tree. Its JAX arrays are donated, and must not be used again.
+        arrays: An array or a tree. Its JAX arrays are donated, and must not be used again. A
+            `Ref` is written in place.
         value: As for `full`. `refill` sees no metas, so this is the stored value.
 
     Returns:
@@ -43,7 +44,7 @@ def refill(arrays: Arrays, value: Any = 0) -> Arrays:
     """
     leaves, structure = flatten(arrays)
     # Metas that ride in a state are no arrays, and keep their scales.
-    places = [i for i, leaf in enumerate(leaves) if is_array(leaf) or is_number(leaf)]
+    places = [i for i, x in enumerate(leaves) if (is_tensor(x) and not is_value(x)) or is_number(x)]
     is_lone = structure.num_nodes == 1
     if is_lone and leaves and not places:
         raise TypeError(f"expected arrays, found {arrays!r}; zeros and full take metas")
@@ -51,12 +52,15 @@ def refill(arrays: Arrays, value: Any = 0) -> Arrays:
     def paths() -> list[str]:
         return flatten_with_paths(arrays, is_value)[0]
 
-    if len(places) < len(leaves):
+    if len(places) < len(leaves) or not all(map(is_array, leaves)):
         require_no_hidden_tensors(paths(), leaves)
     old = [leaves[place] for place in places]
     new = _refill(old, scalar_if_possible(value), lambda i: paths()[places[i]], is_lone=is_lone)
     for place, array in zip(places, new, strict=True):
-        leaves[place] = array
+        if isinstance(leaves[place], jax.Ref):
+            leaves[place][...] = array
+        else:
+            leaves[place] = array
     refilled: Arrays = structure.unflatten(leaves)
     return refilled
 
@@ -65,7 +69,9 @@ def _refill(old: list[Any], value: Any, path_of: PathOf, *, is_lone: bool) -> Se
     is_traced, default = is_tracing(), default_device()
     targets = _each(lambda x: _target_of(x, value, default, is_traced=is_traced), old, path_of)
     if is_traced:
-        reused = frozenset(i for i, x in enumerate(old) if isinstance(x, jax.core.Tracer))
+        reused = frozenset(
+            i for i, x in enumerate(old) if is_array(x) and isinstance(x, jax.core.Tracer)
+        )
     else:
         reused = frozenset(i for i, x in enumerate(old) if isinstance(x, jax.Array))
     is_zero = type(value) is int and value == 0
@@ -112,17 +118,34 @@ def _target_of(array: Any, value: Any, default: Any, *, is_traced: bool) -> Targ
             raise MetaError("the array was deleted or donated; use what that call returned")
         weak_type = getattr(array, "weak_type", False)
         if array.committed:
-            return Target(array.shape, array.dtype, "jax", array.sharding, weak_type)
+            require_whole_values(array.sharding)
+            layout = None if is_traced else _layout_to_keep(array)
+            return Target(array.shape, array.dtype, "jax", array.sharding, weak_type, layout=layout)
         (home,) = array.sharding.device_set
         away = None if home is default or is_traced else home
         return Target(array.shape, array.dtype, "jax", None, weak_type, away)
-    if is_torch(array) or isinstance(array, jax.ShapeDtypeStruct):
+    if not isinstance(array, jax.Array | jax.Ref | np.ndarray | np.generic) and not is_number(
+        array
+    ):
         raise TypeError(f"refill takes JAX's and NumPy's arrays, found {type(array).__name__}")
     spec = spec_of_array(array)
     if isinstance(array, np.ndarray | np.generic) and not isinstance(value, jax.core.Tracer):
         return Target(spec.shape, spec.dtype, "numpy")
+    require_whole_values(spec.sharding)
+    if isinstance(array, jax.Ref):
+        return Target(array.shape, spec.dtype, "jax", spec.sharding, spec.weak_type)
     shape = array.shape if isinstance(array, jax.core.Tracer) else spec.shape
     return Target(shape, spec.dtype, "jax", None, spec.weak_type)
+
+
+def _layout_to_keep(array: Any) -> Any:
+    """The array's order in memory, unless it is the one that a new array would have anyway."""
+    rank = len(array.shape)
+    layout = getattr(getattr(array, "format", None), "layout", None) if rank > 1 else None
+    if layout is None or layout.major_to_minor != tuple(range(rank)):
+        return layout
+    # Row-major is the default but on a TPU, where the shape decides.
+    return layout if layout.tiling else None
 
 
 def _require_own_buffers(arrays: list[Any], path_of: PathOf) -> None:
@@ -131,13 +154,7 @@ def _require_own_buffers(arrays: list[Any], path_of: PathOf) -> None:
     for index, array in enumerate(arrays):
         if not is_concrete(array):
             continue
-        if not array.size:
-            buffers = [id(array)]
-        elif array.sharding.num_devices == 1:
-            buffers = [array.unsafe_buffer_pointer()]
-        else:
-            buffers = [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
-        for buffer in buffers:
+        for buffer in (array.size and buffers_of(array)) or [id(array)]:
             if owners.setdefault(buffer, index) != index:
                 raise MetaError(
                     f"{path_of(owners[buffer])!r} and {path_of(index)!r} share one buffer, which "

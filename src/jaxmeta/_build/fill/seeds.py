@@ -15,7 +15,7 @@ from ..._meta.shapes import format_shape
 from ..._meta.symbolic import buildable_shape
 from ..._meta.tensor import TensorMeta, is_encoded
 from ..._meta.value import altered
-from ..._quant.arithmetic import encode, spread, working_dtype
+from ..._quant.arithmetic import encode, require_usable_scale, spread, working_dtype
 from ..._quant.layouts import to_storage, without_scale
 from ..casting import SCALARS, cast_checked
 from ..placing import Target
@@ -112,6 +112,8 @@ def real_seed(meta: TensorMeta, target: Target, value: Any, *, in_tree: bool) ->
         raise MetaError("traced values cannot fill an array on the host")
     if meta.quant is not None and _is_zero(value):
         return RealSeed(without_scale(meta), None, shape)
+    if meta.quant is not None:
+        require_usable_scale(meta.quant, on_host=target.library != "jax")
     if not isinstance(value, jax.core.Tracer):
         real = meta.dtype if meta.quant is None else working_dtype(meta.quant.scale.dtype)
         value = cast_checked(value, real)

@@ -19,7 +19,7 @@ from ..._meta.tensor import TensorMeta
 from ..._meta.tree import as_tree
 from ..._meta.value import child_names, is_value
 from .parsing import parse_json, without_repeats
-from .schema import FORMAT, MAX_NESTING, SCHEMAS, VERSION
+from .schema import FORMAT, MAX_NESTING, SCHEMAS, VERSIONS
 
 _WORDS = {
     dict: "an object",
@@ -56,10 +56,10 @@ def from_document(document: Any) -> Any:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ReadError(f'this JSON is not jaxmeta\'s: it lacks "format": "{FORMAT}"')
     version = document.get("version")
-    if type(version) is int and version != VERSION:
-        advice = "; upgrade jaxmeta" if version > VERSION else ""
+    if type(version) is int and version not in VERSIONS:
+        advice = "; upgrade jaxmeta" if version > max(VERSIONS) else ""
         raise ReadError(
-            f"it has format version {version}, and this jaxmeta reads {VERSION}{advice}"
+            f"it has format version {version}, and this jaxmeta reads 1 to {max(VERSIONS)}{advice}"
         )
     node, trail = _fields(document, "document")["value"], ["value"]
     try:

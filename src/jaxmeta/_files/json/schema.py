@@ -3,7 +3,8 @@
 from types import NoneType
 
 FORMAT = "jaxmeta"
-VERSION = 1
+# A document has the oldest version that can hold it.
+VERSIONS = (1, 2)
 MAX_LENGTH = 2**28
 MAX_NESTING = 100
 

@@ -11,19 +11,25 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from ..._meta.dtypes import as_dtype, dtype_name, traits
-from ..._meta.errors import MetaError, format_bytes
+from ..._meta.errors import MetaError, ReadError, format_bytes
 from ..._meta.graph import GraphMeta, OperationMeta
 from ..._meta.paths import path_text
 from ..._meta.placement import is_offloaded, require_whole_values, spec_of, splits_of
 from ..._meta.quant import QuantParams, is_plain_zero
+from ..._meta.shapes import is_variadic
 from ..._meta.tensor import TensorMeta
 from ..._meta.tree import TreeMeta, collision, flat_view, tree_of
 from ..._meta.value import changed_fields, child_names, is_value, static_names
-from .schema import FORMAT, MAX_LENGTH, MAX_NESTING, VERSION
+from .reader import from_json
+from .schema import FORMAT, MAX_LENGTH, MAX_NESTING
 
 
 class _Line(dict[str, Any]):
     """An object that is written on one line, so that a changed tensor is one changed line."""
+
+
+class _Newer(dict[str, Any]):
+    """An object that format version 1 cannot hold."""
 
 
 def to_json(meta: Any) -> str:
@@ -37,7 +43,7 @@ def to_json(meta: Any) -> str:
         ASCII text with a line for each tensor. The same meta always gives the same text.
 
     Raises:
-        MetaError: A scale is traced, or the text would pass one of `from_json`'s limits.
+        MetaError: A scale is traced, or `from_json` could not read the text back.
 
     >>> print(jm.to_json(jm.TensorMeta(("batch", 3), "bf16")))
     {
@@ -47,15 +53,25 @@ def to_json(meta: Any) -> str:
     }
     """
     value = _node(meta if is_value(meta) else tree_of(flat_view(meta)), 0)
-    text = _write({"format": FORMAT, "version": VERSION, "value": value}, "\n") + "\n"
+    text = _write({"format": FORMAT, "version": 1 + _is_newer(value), "value": value}, "\n") + "\n"
     if len(text) > MAX_LENGTH:
         raise MetaError(f"the JSON would pass from_json's limit of {format_bytes(MAX_LENGTH)}")
+    try:
+        from_json(text)
+    except ReadError as error:
+        raise MetaError(f"from_json could not read this back: {error}") from None
     return text
+
+
+def _is_newer(value: Any) -> bool:
+    if isinstance(value, dict):
+        return isinstance(value, _Newer) or any(map(_is_newer, value.values()))
+    return isinstance(value, list) and any(_is_newer(x) for x in value if isinstance(x, dict))
 
 
 def _write(value: Any, indent: str) -> str:
     if isinstance(value, _Line) or not isinstance(value, dict | list) or not value:
-        return json.dumps(value, allow_nan=False)
+        return json.dumps(value)
     inner = indent + "  "
     if isinstance(value, list):
         return f"[{','.join(inner + _write(item, inner) for item in value)}{indent}]"
@@ -116,11 +132,12 @@ def _tensor(meta: TensorMeta) -> dict[str, Any]:
     for name, write in (("sharding", _sharding), ("quant", _quant)):
         if name in fields:
             fields[name] = write(fields[name])
-    return {
-        "shape": meta.shape and ["..." if dim is ... else dim for dim in meta.shape],
-        "dtype": None if meta.dtype is None else dtype_name(meta.dtype),
+    is_newer = any(isinstance(dim, str) and is_variadic(dim) for dim in meta.shape or ())
+    return (_Newer if is_newer else dict)(
+        shape=meta.shape and ["..." if dim is ... else dim for dim in meta.shape],
+        dtype=None if meta.dtype is None else dtype_name(meta.dtype),
         **fields,
-    }
+    )
 
 
 def _sharding(sharding: NamedSharding) -> dict[str, Any]:
@@ -154,4 +171,6 @@ def _values(values: Any) -> dict[str, Any]:
     array, row = np.asarray(values), traits(as_dtype(values))
     # A float64 holds every narrower float exactly, and its text reads back exactly.
     numbers = (array.astype(np.float64) if row.kind == "float" else array).ravel().tolist()
+    if not all(map(math.isfinite, numbers)):
+        raise MetaError("JSON holds only finite scales and zero points")
     return {"array": {"shape": array.shape, "dtype": row.name, "values": numbers}}

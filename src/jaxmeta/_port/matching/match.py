@@ -60,7 +60,7 @@ class Match:
         catalog = None if entries is None else Catalog(entries)
         self._held = [as_held(meta) for meta in flat.metas]
         assignment = Assignment(self.paths, own_keys or self.paths, rules, catalog)
-        sizer = Sizer(self.paths, self._held, catalog)
+        sizer = Sizer(flat, self._held, catalog)
         sizer.size_all(assignment.groups)
         self.groups, self.faults = assignment.groups, sizer.faults
 
@@ -130,9 +130,10 @@ class Match:
                 self.metas[at] = meta if is_final else altered(meta, shape=shape, dtype=dtype)
             for stored, keys in keys_of.items():
                 is_quantized = self.flat.metas[at].quant is not None
-                if reason := _refusal(
-                    dtype, stored, is_scaled=is_scaled, is_quantized=is_quantized
-                ):
+                reason = _refusal(dtype, stored, is_scaled=is_scaled, is_quantized=is_quantized)
+                if meta.dtype is None and stored is not dtype and not self._is_saving:
+                    reason = reason or "its sources differ in dtype; state the model's"
+                if reason:
                     text = f"expected {dtype_name(dtype)}, found {dtype_name(stored)} in "
                     mismatch = Mismatch(self.paths[at], "dtype", dtype, stored)
                     self.faults.append(Fault(mismatch, text, keys, f"   ({reason})"))

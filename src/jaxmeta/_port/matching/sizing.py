@@ -10,7 +10,8 @@ from ..._check.dims import Dims
 from ..._check.report import Mismatch
 from ..._files.stored import Stored
 from ..._meta.errors import MetaError, located
-from ..._meta.shapes import format_shape
+from ..._meta.flat import FlatTree
+from ..._meta.shapes import format_shape, has_rank
 from ..._meta.tensor import TensorMeta
 from ..._meta.value import altered
 from ..rules.fitting import Fit, Partial, Sizes, fit
@@ -24,9 +25,11 @@ class Sizer:
     """Sizes groups one by one. Without a catalog, it invents their stored tensors."""
 
     def __init__(
-        self, paths: Sequence[str], metas: Sequence[TensorMeta], catalog: Catalog | None
+        self, flat: FlatTree, metas: Sequence[TensorMeta], catalog: Catalog | None
     ) -> None:
-        self.paths, self.metas, self.catalog = paths, metas, catalog
+        self.paths, self.metas, self.catalog = flat.paths, metas, catalog
+        # As held by a file, a quantized meta has lost the scales that bear on its open dims.
+        self._patterns = [x if x.quant else held for x, held in zip(flat.metas, metas, strict=True)]
         self.dims = Dims()
         self.faults: list[Fault] = []
         # Keys that some group has named, whether they fit or not.
@@ -44,7 +47,7 @@ class Sizer:
                 for (slot, _), at in group.model.items() if group.fit else ():
                     if group.fit and not self.metas[at].is_static:
                         shape = group.fit.model_shapes[slot]
-                        self.dims.match(self.paths[at], self.metas[at].shape, shape)
+                        self.dims.match_meta(self.paths[at], self._patterns[at], shape)
             self.dims.settle()
             groups, is_last = waiting, len(self.dims.sizes) == before
         self.faults += [Fault(mismatch, text) for mismatch, text in self.dims.mismatches()]
@@ -103,8 +106,11 @@ class Sizer:
     def _partial(self, meta: TensorMeta) -> Any:
         if meta.is_static or meta.shape is None:
             return meta.shape
-        sizes = [self.dims.value_of(dim) if isinstance(dim, str) else dim for dim in meta.shape]
-        return None if ... in sizes else tuple(n if isinstance(n, int) else None for n in sizes)
+        shape = self.dims.spread(meta.shape)
+        if not has_rank(shape):
+            return None
+        sizes = [self.dims.value_of(dim) if isinstance(dim, str) else dim for dim in shape]
+        return tuple(n if isinstance(n, int) else None for n in sizes)
 
     def _with_counts(self, group: Group, model: tuple[Partial, ...], given: Sizes) -> Sizes:
         """The model's shape says how many tensors are stacked. Where it is open, the file does."""

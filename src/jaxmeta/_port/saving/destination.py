@@ -25,7 +25,10 @@ class Destination:
         if re.match(r"\w\w+:/", os.fspath(path)) or "\0" in str(place) or not os.fspath(path):
             raise MetaError(f"save writes to a local file or folder, found {os.fspath(path)!r}")
         self.path, self.overwrite = place.absolute(), overwrite
-        self.is_file = place.name.lower().endswith(".safetensors")
+        self.is_one_file = self.is_file = place.name.lower().endswith(".safetensors")
+        if place.name == SINGLE and (self.path.parent / INDEX).exists():
+            # It stands for the folder's model, as the index does, so it replaces that.
+            self.path, self.is_file = self.path.parent, False
         self.folder = self.path.parent if self.is_file else self.path
         self._prefix = f".{self.path.name[:100] if self.is_file else 'model'}.saving-"
 
@@ -75,28 +78,31 @@ class Destination:
     def commit(self, token: str, files: list[File]) -> None:
         old, staging = self.existing(), self.staging(token)
         new = [self.path.name] if self.is_file else [file.name for file in files]
-        if len(files) == 1:
-            os.replace(staging / files[0].name, self.folder / new[0])
-        elif set(old).isdisjoint(new):
-            for name in new:
-                os.replace(staging / name, self.folder / name)
+        for name in old[-1:]:
+            for file in files:
+                with contextlib.suppress(OSError):  # A dangling link has no mode to keep.
+                    shutil.copymode(self.folder / name, staging / file.name)
+        stale = [name for name in old if name not in (*new, INDEX)]
+        if not old or (old == new and len(new) == 1):
+            for file, name in zip(files, new, strict=True):
+                os.replace(staging / file.name, self.folder / name)
         else:
-            # Shards cannot all be replaced at once, but the index can. So it first points at the
+            # Files cannot all be replaced at once, but the index can. So it first points at the
             # new ones where they are, and then nothing reads the names that they are to have.
             self._put_index(staging, index_of(files, f"{staging.name}/"))
             for name in new:
                 try:
                     os.link(staging / name, staging / "next")
                 except OSError:  # Not every file system has links.
-                    shutil.copyfile(staging / name, staging / "next")
+                    shutil.copy(staging / name, staging / "next")
                     sync(staging / "next")
                 os.replace(staging / "next", self.folder / name)
+        for name in stale:
+            (self.folder / name).unlink()
         if len(files) > 1:
             self._put_index(staging, index_of(files))
-            new.append(INDEX)
-        for name in old:
-            if name not in new:
-                (self.folder / name).unlink()
+        elif not self.is_file:
+            (self.folder / INDEX).unlink(missing_ok=True)
         self.sweep()
 
     def sweep(self) -> None:

@@ -16,9 +16,9 @@ from ..._meta.arrays import is_concrete
 from ..._meta.errors import MetaError, located
 from ..._meta.paths import flatten_with_paths
 from ..._meta.shapes import as_int
-from ..._meta.tree import TreeMeta, flat_view
+from ..._meta.tree import TreeMeta
 from ..._meta.value import is_value
-from ..in_memory import entries_in, require_values, shards_of, values_in
+from ..in_memory import entries_in, require_values, shards_of, values_in, view_with_numbers
 from ..matching.match import Match
 from ..moving.chunks import Chunk, chunks_of
 from ..moving.links import volume
@@ -106,8 +106,10 @@ def save(
 class _Saver:
     def __init__(self, arrays: Any, destination: Destination) -> None:
         self.arrays, self.destination, self.token = arrays, destination, ""
-        self.flat = flat_view(arrays)
-        self.values = values_in(arrays, self.flat)
+        self.flat = view_with_numbers(arrays)
+        self.values = [
+            x[...] if isinstance(x, jax.Ref) else x for x in values_in(arrays, self.flat)
+        ]
         self.team = Team(x.sharding for x in self.values if is_concrete(x))
 
     def plan(self, rules: Iterable[Rule], like: Any, max_file_bytes: Any, metadata: Any) -> str:
@@ -138,9 +140,13 @@ class _Saver:
             group.stored = {
                 m: entries.setdefault(as_path(x.key), x) for m, x in group.stored.items()
             }
+        if not entries:
+            raise MetaError("there is no tensor to save")
         self.entries = {entry.key: entry for entry in entries.values()}
         self.files = lay_out(
-            entries.values(), math.inf if self.destination.is_file else limit, as_metadata(metadata)
+            entries.values(),
+            math.inf if self.destination.is_one_file else limit,
+            as_metadata(metadata),
         )
         self.replaces = bool(self.destination.existing())
         digest = hashlib.sha256(b"".join(file.header for file in self.files)).hexdigest()

@@ -1,9 +1,24 @@
-"""Scopes for Flax NNX modules which, unlike Linen's, open none themselves."""
+"""Flax NNX modules, which change as they run and, unlike Linen's, open no scopes."""
 
+import functools
 import inspect
 import sys
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
+
+
+def with_own_variables(fn: Any) -> Any:
+    """`fn` on a copy of its module, since Flax lets a trace change only what was made in it."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return fn
+    if type(fn) is functools.partial:
+        args, kwargs = list(map(with_own_variables, fn.args)), fn.keywords.items()
+        keywords = {name: with_own_variables(value) for name, value in kwargs}
+        return functools.partial(with_own_variables(fn.func), *args, **keywords)
+    if isinstance(fn, MethodType):
+        return MethodType(fn.__func__, with_own_variables(fn.__self__))
+    return nnx.clone(fn) if isinstance(fn, nnx.Module | nnx.Rngs) else fn
 
 
 def module_calls() -> dict[CodeType, str]:
