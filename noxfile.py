@@ -95,7 +95,7 @@ def tensorflow(session):
 @nox.session(default=False)
 def tpu(session):
     """Compiles the constructors with the real TPU compiler. It needs Linux, and no TPU."""
-    session.install(".[tpu]", "hypothesis", "pytest")
+    session.install(".[tpu]", "hypothesis", "optax", "pytest")
     # libtpu may ask a cloud's metadata host about its machine, so it gets no network.
     unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
     session.run(*unshare, "pytest", "tests/tpu_compile.py", env=TPU_SETTINGS, external=True)

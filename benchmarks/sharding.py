@@ -14,7 +14,7 @@ CASES = {
 }
 
 
-def plan(leaves, devices):
+def plan(leaves, devices, is_like=False):
     def run():
         # Every leaf has a meta of its own, which is the slow case.
         tree = jm.TreeMeta(
@@ -24,6 +24,9 @@ def plan(leaves, devices):
             }
         )
         mesh = AbstractMesh((devices,), ("data",))
+        if is_like:
+            params, state = tree.shard(mesh, fsdp="data"), jm.TreeMeta({"mu": tree})
+            return seconds(lambda: state.shard(mesh, like=params).nbytes_in("device"))
         return seconds(lambda: str(jm.summary({"params": tree.shard(mesh, fsdp="data")}, depth=2)))
 
     return min(run() for _ in range(3))
@@ -40,3 +43,5 @@ if __name__ == "__main__":
         for devices in (8, 65_536):
             times = {leaves: plan(leaves, devices) for leaves in (1000, 10_000, 100_000)}
             report_growth(f"shard and summary on {devices:,} devices: time per leaf", times)
+        times = {leaves: plan(leaves, 8, is_like=True) for leaves in (1000, 10_000, 100_000)}
+        report_growth("shard with like= and nbytes_in: time per leaf", times)

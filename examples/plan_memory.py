@@ -3,16 +3,24 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import P
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 from transformer import Config, forward, init_params
 
 import jaxmeta as jm
 
-LAYERS = 80
-SIZES = {"vocab": 128_256, "embed": 8192, "mlp": 28_672, "heads": 64, "kv_heads": 8, "head": 128}
-TENSOR_PARALLEL = dict.fromkeys(("vocab", "mlp", "heads", "kv_heads"), "model")
+MESH = AbstractMesh((32, 8), ("data", "model"), axis_types=(AxisType.Auto,) * 2)
+# One table serves the weights and the cache. Earlier pairs win, as in Flax.
+AXES = [
+    ("layers", None),
+    ("batch", "data"),
+    ("embed", "data"),
+    *((name, "model") for name in ("vocab", "mlp", "kv_heads")),
+]
+SIZES = {"layers": 80, "vocab": 128_256, "embed": 8192, "mlp": 28_672, "kv_heads": 8}
+GROUP, HEAD, CONTEXT = 8, 128, 8192
 
 
 def weight(*dims):
@@ -21,33 +29,57 @@ def weight(*dims):
 
 def llama():
     layer = {
-        "q": weight("embed", "heads", "head"),
-        "k": weight("embed", "kv_heads", "head"),
-        "v": weight("embed", "kv_heads", "head"),
-        "out": weight("heads", "head", "embed"),
-        "gate": weight("embed", "mlp"),
-        "up": weight("embed", "mlp"),
+        "q": weight("embed", "kv_heads", GROUP, HEAD),
+        "kv": weight(2, "embed", "kv_heads", HEAD),
+        "out": weight("kv_heads", GROUP, HEAD, "embed"),
+        "up": weight(2, "embed", "mlp"),
         "down": weight("mlp", "embed"),
-        "norms": [weight("embed")] * 2,
+        "norms": weight(2, "embed"),
     }
     ends = {"tokens": weight("vocab", "embed"), "head": weight("embed", "vocab")}
-    return jm.TreeMeta({"layers": [layer] * LAYERS, "norm": weight("embed"), **ends})
+    return jm.TreeMeta(
+        {"layers": jm.TreeMeta(layer).batched("layers"), "norm": weight("embed"), **ends}
+    )
+
+
+def loss(params, tokens):
+    """The model's matrix products. Masks, rotations and norms add none."""
+
+    def layer(x, w):
+        q = jnp.einsum("td,dkgh->tkgh", x * w["norms"][0], w["q"])
+        k, v = jnp.einsum("td,ndkh->ntkh", x, w["kv"])
+        attention = jax.nn.softmax(jnp.einsum("tkgh,skh->kgts", q, k))
+        x += jnp.einsum("tkgh,kghd->td", jnp.einsum("kgts,skh->tkgh", attention, v), w["out"])
+        gate, up = jnp.einsum("td,ndf->ntf", x * w["norms"][1], w["up"])
+        return x + (jax.nn.silu(gate) * up) @ w["down"], None
+
+    x, _ = jax.lax.scan(layer, params["tokens"][tokens], params["layers"])
+    return (x * params["norm"] @ params["head"]).mean()
 
 
 def budget_llama():
-    mesh = AbstractMesh((32, 8), ("data", "model"))
-    params = llama().shard(mesh, axes=TENSOR_PARALLEL).bind(SIZES)
-    params = params.shard(mesh, rules=[("*norm*", P())], fsdp="data")
-    moments = params.cast_floats("float32")
+    params = llama().shard(MESH, axes=AXES).bind(SIZES)
+    moments = jm.eval_meta(optax.adam(1e-3).init, params.cast_floats("float32"))
 
-    kv = weight("batch", "context", "kv_heads", "head")
-    cache = jm.TreeMeta([{"k": kv, "v": kv}] * LAYERS)
-    cache = cache.shard(mesh, axes={"batch": "data", "kv_heads": "model"})
-    cache = cache.bind(batch=256, context=8192, kv_heads=SIZES["kv_heads"], head=SIZES["head"])
+    dims = ("layers", "batch", CONTEXT, "kv_heads")
+    scales = jm.QuantParams(jm.TensorMeta(dims, "float16"), axis=(0, 1, 2, 3))
+    kv = jm.Quantized(jm.TensorMeta((*dims, HEAD), "int8", quant=scales))
+    cache = jm.TreeMeta({"k": kv, "v": kv}).shard(MESH, axes=AXES)
+    cache = cache.bind(batch=256, layers=SIZES["layers"], kv_heads=SIZES["kv_heads"])
 
     print(f"{params.size:,} parameters")
-    state = {"params": params, "adam_mu": moments, "adam_nu": moments, "kv_cache": cache}
-    print(jm.summary(state, depth=1))
+    for memory_kind in ("device", "pinned_host"):
+        optimizer = moments.shard(MESH, like=params, memory_kind=memory_kind)
+        state = jm.TreeMeta({"params": params, "grads": params, "adam": optimizer, "cache": cache})
+        if memory_kind == "device":
+            print(jm.summary(state, depth=1), end="\n\n")
+        chip, host = (state.nbytes_in(kind) / 2**30 for kind in ("device", "pinned_host"))
+        print(f"optimizer in {memory_kind}: {chip:.2f} GiB on a chip, {host:.2f} GiB on its host")
+
+    tokens = jm.TensorMeta((CONTEXT,), "int32")
+    for label, fn in (("forward", loss), ("training", jax.grad(loss))):
+        flops = jm.trace(fn, llama().bind(SIZES), tokens).flops
+        print(f"{label}: {flops / CONTEXT / 1e9:.0f} GFLOPs a token")
     print("arrays allocated:", len(jax.live_arrays()))
 
 

@@ -39,7 +39,7 @@ def imports_of(module):
 
 def test_no_files_import_each_other_in_a_cycle():
     graph = {module: set(imports_of(module)) for module in TREES}
-    assert ("_meta", "sharder") in graph["_meta", "tensor"]
+    assert ("_meta", "sharding", "sharder") in graph["_meta", "tensor"]
     assert set(graphlib.TopologicalSorter(graph).static_order()) == TREES.keys()
 
 

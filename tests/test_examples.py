@@ -31,6 +31,9 @@ def test_a_70b_model_is_budgeted_without_allocating(run_python):
     pytest.importorskip("optax")
     output = run_python(EXAMPLES / "plan_memory.py", JAX_PLATFORMS="cpu")
     assert "70,553,706,496 parameters" in output
+    # Each weight but the embedding's takes 2, and attention 4 * 80 * 8192 * 8192 more.
+    assert "forward: 160 GFLOPs a token\ntraining: 481 GFLOPs a token" in output
+    assert "device: 3.62 GiB on a chip, 0.00 GiB" in output
     assert "arrays allocated: 0\n" in output
     ours, compilers = re.search(r"jaxmeta: (\S+) B.*\n.*arguments (\S+) B", output).groups()
     assert ours == compilers

@@ -42,10 +42,12 @@ def run_examples(test):
 def public_objects():
     public = {name: getattr(jm, name) for name in jm.__all__}
     public |= {f"strategies.{name}": getattr(strategies, name) for name in strategies.__all__}
-    for cls in (jm.TensorMeta, jm.TreeMeta, jm.OperationMeta, jm.GraphMeta):
+    for cls in (jm.TensorMeta, jm.TreeMeta, jm.OperationMeta, jm.GraphMeta, jm.Quantized):
         members = sorted(vars(cls).keys() - cls.__dataclass_fields__.keys())
         public |= {
-            f"{cls.__name__}.{m}": vars(cls)[m] for m in members if not m.startswith(("_", "tree_"))
+            f"{cls.__name__}.{m}": getattr(cls, m)
+            for m in members
+            if not m.startswith(("_", "tree_"))
         }
     return public
 

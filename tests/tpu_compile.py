@@ -5,6 +5,7 @@ import pytest
 from jax import P
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh
+from planned_step import assert_the_compiler_agrees
 from programs import assert_born_sharded, programs_for
 
 import jaxmeta as jm
@@ -48,3 +49,8 @@ def test_a_narrow_array_is_padded_beyond_its_logical_bytes(chips):
     ((program, arguments, _),) = programs_for(narrow, "zeros")
     memory = program.lower(*arguments).compile().memory_analysis()
     assert memory.output_size_in_bytes > narrow.nbytes_per_device == 4096 * 12 // chips.size
+
+
+def test_a_planned_train_state_is_what_a_step_takes(chips):
+    # On eight chips every shard is a whole number of tiles, so only the step count is padded.
+    assert_the_compiler_agrees(Mesh(chips.ravel()[:8].reshape(4, 2), ("data", "model")), slack=4096)

@@ -13,6 +13,7 @@ from ._meta.dtypes import as_dtype, convert_dtype
 from ._meta.errors import MetaError, MismatchError, ReadError
 from ._meta.graph import GraphMeta, OperationMeta
 from ._meta.quant import QuantParams
+from ._meta.sharding.shardings import shardings
 from ._meta.symbolic import abstract
 from ._meta.tensor import TensorMeta
 from ._meta.tree import TreeMeta, describe
@@ -21,6 +22,7 @@ from ._port.loading import load
 from ._port.rules.rule import Rule
 from ._port.saving.save import save
 from ._quant.calibration import calibrate
+from ._quant.container import Quantized
 from ._quant.quantization import dequantize, fake_quant
 from ._show.summary import summary
 from ._trace.functions import eval_meta
@@ -36,6 +38,7 @@ __all__ = [
     "MismatchError",
     "OperationMeta",
     "QuantParams",
+    "Quantized",
     "ReadError",
     "Rule",
     "TensorMeta",
@@ -62,6 +65,7 @@ __all__ = [
     "refill",
     "relayout",
     "save",
+    "shardings",
     "summary",
     "to_bytes",
     "to_json",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .._meta.arrays import is_number, is_tensor
+from .._meta.boxes import unboxed_paths
 from .._meta.containers import require_no_hidden_tensors
 from .._meta.errors import MetaError, located
 from .._meta.paths import flatten_with_paths, join, path_text
@@ -127,9 +128,19 @@ def pairs(expected: Side, found: Side) -> list[tuple[Leaf | None, Leaf | None]]:
         for path in [path for path, partner in partners.items() if partner is None]:
             other = spellings.get(path, file_spelling(wanted[path]))
             partners[path] = offered.pop(other, None)
+        if offered and None in partners.values():
+            ours = _unboxed(expected)
+            theirs = {short: path for path, short in _unboxed(found).items()}
+            for path in [path for path, partner in partners.items() if partner is None]:
+                partners[path] = offered.pop(ours.get(path, theirs.get(path, path)), None)
         paired = [(wanted[path], partner) for path, partner in partners.items()]
         paired += [(None, leaf) for leaf in offered.values()]
     return [(a, b) for a, b in paired if (a and a.is_tensor) or (b and b.is_tensor)]
+
+
+def _unboxed(side: Side) -> dict[str, str]:
+    paths = [leaf.path if leaf else "" for leaf in side.leaves]
+    return {} if side.treedef is None else unboxed_paths(side.treedef, paths)
 
 
 def by_path(leaves: Iterable[Leaf | None]) -> dict[str, Leaf]:

@@ -112,6 +112,11 @@ def _read_folder(folder: Path, options: Options) -> Contents:
 def _read_file(file: Path, options: Options) -> Contents:
     name = file.name.lower()
     format = next((f for f in FORMATS if any(matches(glob, name) for glob in f.names)), None)
+    if format is None:
+        require_file(file)
+        with file.open("rb") as stream:
+            start = stream.read(64)
+        format = next((f for f in FORMATS if f.is_start and f.is_start(start)), None)
     require_file(file, format.max_bytes if format else None)
     _require_options(format, options)
     if format and format.read_file:

@@ -29,6 +29,8 @@ class Format(NamedTuple):
     read_url: Callable[[str, Options], Contents] | None = None
     max_bytes: int | None = None
     has_signatures: bool = False
+    # Whether a file whose name tells nothing is of this format, by its first 64 bytes.
+    is_start: Callable[[bytes], bool] | None = None
 
 
 FORMATS = [

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from .boxes import unboxed_paths
 from .errors import MetaError, located, printable
 from .tensor import TensorMeta, names_in
 
@@ -42,6 +43,11 @@ class FlatTree:
     @functools.cached_property
     def paths(self) -> tuple[str, ...]:
         return tuple(map(self.leaf_paths.__getitem__, self.positions))
+
+    @functools.cached_property
+    def unboxed(self) -> dict[str, str]:
+        """For a path that ends in a Linen box's `value`, the shorter one that reaches it too."""
+        return unboxed_paths(self.structure, self.leaf_paths)
 
     def dim_names(self) -> set[str]:
         return set().union(*map(names_in, {id(meta): meta for meta in self.metas}.values()))

@@ -14,6 +14,7 @@ from .shapes import Shape, format_shape, variadic_axis
 
 Splits: TypeAlias = tuple[tuple[str, ...], ...]  # for each dim, the mesh axes that split it
 Box: TypeAlias = tuple[tuple[int, int], ...]  # for each dim, a start and a stop
+_MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
 
 
 def as_sharding(placement: Any) -> Sharding | None:
@@ -67,6 +68,16 @@ def is_offloaded(sharding: Sharding | None) -> bool:
     return sharding is not None and sharding.memory_kind not in (None, "device")
 
 
+def as_memory_kind(kind: str) -> str:
+    if kind not in _MEMORY_KINDS:
+        raise MetaError(f"a memory kind is {' or '.join(map(repr, _MEMORY_KINDS))}, found {kind!r}")
+    return kind
+
+
+def memory_kind_of(sharding: Sharding | None) -> str:
+    return (sharding.memory_kind if sharding else None) or "device"
+
+
 def pending_sums(placed: Any) -> tuple[frozenset[str], ...]:
     """The unreduced and the reduced mesh axes of a sharding or a spec."""
     spec = getattr(placed, "spec", placed)
@@ -96,6 +107,17 @@ def splits_of(spec: Iterable[Any], rank: int = 0) -> Splits:
 def spec_of(splits: Iterable[tuple[str, ...]]) -> PartitionSpec:
     return PartitionSpec(
         *(axes[0] if len(axes) == 1 else axes or None for axes in splits_of(splits))
+    )
+
+
+def even_splits(mesh: Any, splits: Splits, shape: Shape | None) -> Splits:
+    """`splits`, less those that do not divide their dim."""
+    sizes = dict(enumerate((shape or ())[: variadic_axis(shape or ())]))
+    return tuple(
+        ()
+        if type(size := sizes.get(dim)) is int and size % math.prod(mesh.shape[a] for a in axes)
+        else axes
+        for dim, axes in enumerate(splits)
     )
 
 
@@ -191,14 +213,16 @@ def format_mesh(mesh: Any) -> str:
     return f"mesh({', '.join(f'{name}={size}' for name, size in mesh.shape.items())})"
 
 
-def fullest_device(loads: Iterable[tuple[Sharding | None, int]]) -> int:
-    """The most bytes on one device, given the bytes per device under each sharding."""
+def fullest_device(loads: Iterable[tuple[Sharding | None, int]], kind: str | None = None) -> int:
+    """The most bytes on one device, perhaps in one kind of memory, given each sharding's."""
     by_sharding: collections.Counter[Sharding | None] = collections.Counter()
     for sharding, nbytes in loads:
         by_sharding[sharding] += nbytes
     everywhere = 0
     by_device: collections.Counter[Any] = collections.Counter()
     for sharding, nbytes in by_sharding.items():
+        if kind not in (None, memory_kind_of(sharding)):
+            continue
         if sharding is None or is_abstract(sharding):
             everywhere += nbytes
         else:

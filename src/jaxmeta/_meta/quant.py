@@ -14,6 +14,7 @@ from .described import Described
 from .dtypes import DType, as_dtype, dtype_name, integer_range, traits, unpickled_dtype
 from .errors import MetaError
 from .host import to_numpy
+from .placement import Splits, even_splits, splits_of
 from .shapes import Shape, as_int, as_shape, count_blocks, format_shape, has_rank
 from .value import CHILD, Record, changed_fields, per_value, static_fields
 
@@ -149,6 +150,16 @@ def scale_shape(axis: Any, block_size: Any, shape: Shape) -> Shape:
     if block_size is None:
         return tuple(shape[index] for index in by_axis)
     return tuple(count_blocks(dim, by_axis.get(index, 1)) for index, dim in enumerate(shape))
+
+
+def scale_splits(meta: Described, shape: Shape | None, mesh: Any, splits: Splits) -> Splits:
+    """The splits for a scale or zero point of `shape`: those of the dims that it varies along."""
+    if not shape:
+        return ()
+    quant, padded = meta.quant, splits_of(splits, meta.ndim)
+    along = blocks_by_axis(quant.axis, quant.block_size, meta.ndim)
+    axes = range(meta.ndim) if quant.block_size else along
+    return even_splits(mesh, tuple(padded[axis] for axis in axes), shape)
 
 
 def scale_counts(meta: Described) -> list[tuple[int, int, int]]:

@@ -47,7 +47,8 @@ from .shapes import (
     ranked,
     static,
 )
-from .sharder import MAX_REPLICATED, Axes, Rules, Sharder
+from .sharding.logical import Axes
+from .sharding.sharder import MAX_REPLICATED, Rules, Sharder
 from .value import altered, assemble, changed_fields, per_value
 
 # Fields that compare by another form. NumPy's float64 would equal None, and P("d") differ from
@@ -92,9 +93,11 @@ class TensorMeta(Described):
     quant: QuantParams | None = None
     weak_type: bool = False
     const: bool = False
-    # The axes of a `shard_map` that a described tracer varies along. They mean nothing outside
-    # that trace, so they are no field: they are neither compared nor stored.
+    # These two are no fields, so they are neither compared nor stored. The axes that a described
+    # tracer varies along mean nothing outside its `shard_map`, and the other only lets `bind`
+    # drop a split that it would refuse.
     _varying: ClassVar[frozenset[str]] = frozenset()
+    _drops_uneven: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -203,11 +206,24 @@ class TensorMeta(Described):
         >>> jm.TensorMeta((8,), "int8").shard(mesh, fsdp="x").nbytes_per_device
         2
         """
-        shape = self.storage_shape
-        if self.sharding is not None:
-            shape = placement.shard_shape(self.sharding, static(shape))
-        own = packed_bytes(math.prod(static(shape)), self.dtype)
-        return own + sum(meta.nbytes_per_device for meta in self._quant_metas())
+        return sum(nbytes for _, nbytes in loads_of(self))
+
+    def nbytes_in(self, memory_kind: str) -> int:
+        """The part of `nbytes_per_device` that is in one kind of memory.
+
+        Args:
+            memory_kind: `"device"`, where an unplaced tensor counts, or `"pinned_host"`.
+
+        Returns:
+            A number of bytes.
+
+        Raises:
+            MetaError: There is no such kind, or a dim or the dtype does not tell the bytes.
+
+        >>> jm.TensorMeta((8,), "int8").nbytes_in("pinned_host")
+        0
+        """
+        return placement.fullest_device(loads_of(self), placement.as_memory_kind(memory_kind))
 
     @property
     def platform(self) -> str | None:
@@ -244,10 +260,8 @@ class TensorMeta(Described):
         >>> jm.TensorMeta((2,), "int8").replace(name="x")
         TensorMeta((2,), 'int8', name='x')
         """
-        fields = vars(self) | fields
-        if varying := fields.pop("_varying", None):
-            return altered(TensorMeta(**fields), _varying=varying)
-        return TensorMeta(**fields)
+        own = dict(zip(_FIELDS, _field_values(self), strict=True))
+        return altered(self, **vars(TensorMeta(**(own | fields))))
 
     def bind(
         self, mapping: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **dims: Any
@@ -348,7 +362,7 @@ class TensorMeta(Described):
         float32[n,8,8,3]
         """
         target = parse_layout(layout)
-        result: TensorMeta = _transposed(self, layout_of(self).permutation_to(target), target.name)
+        result: TensorMeta = transposed(self, layout_of(self).permutation_to(target), target.name)
         return result
 
     def shard(
@@ -359,15 +373,23 @@ class TensorMeta(Described):
         axes: Axes | None = None,
         fsdp: str | Sequence[str] | None = None,
         max_replicated: int = MAX_REPLICATED,
+        like: Any = None,
+        uneven: str = "error",
+        memory_kind: str | None = None,
     ) -> TensorMeta:
         """Chooses the sharding, as `TreeMeta.shard` does. Nothing is allocated.
 
         Args:
             mesh: A `Mesh`, or an `AbstractMesh` to plan for devices that are not here.
             rules: Pairs of a glob and a `PartitionSpec`. The first that matches the name counts.
-            axes: The mesh axes that split each named dim.
+            axes: The mesh axes for each logical name: a dict, or pairs as in Flax's
+                `logical_axis_rules`, of which earlier ones win and unused ones are fine.
             fsdp: Mesh axes that then split the largest unsplit dim, unless the rule is `P()`.
             max_replicated: The most bytes of a tensor that `fsdp` may fail to split.
+            like: A sharded tree, such as the parameters. A tensor whose name ends with one of its
+                paths takes that one's splits, on the dims that can be told apart.
+            uneven: `"replicate"` drops a split that does not divide its dim, and `"error"` raises.
+            memory_kind: `"pinned_host"` offloads, and `"device"` brings back. `None` leaves it.
 
         Returns:
             A meta with a `NamedSharding`.
@@ -380,8 +402,8 @@ class TensorMeta(Described):
         >>> jm.TensorMeta(("batch", 3), "int8").shard(mesh, axes={"batch": "data"}).sharding.spec
         P('data',)
         """
-        sharder = Sharder(mesh, rules, axes, fsdp, max_replicated)
-        sharder.require_used([self.name or ""], [self])
+        sharder = Sharder(mesh, rules, axes, fsdp, max_replicated, like, uneven, memory_kind)
+        sharder.require_used([self.name or ""], [self], ())
         return sharder.apply(self.name or "", self)
 
     def __str__(self) -> str:
@@ -461,6 +483,15 @@ def array_spec(meta: TensorMeta) -> ArraySpec:
     return ArraySpec(meta.storage_shape, meta.dtype, meta.sharding, meta.weak_type, meta._varying)
 
 
+def loads_of(meta: TensorMeta) -> list[tuple[Sharding | None, int]]:
+    """The sharding and the bytes per device of the values, the scale and the zero point."""
+    shape = static(meta.storage_shape)
+    if meta.sharding is not None:
+        shape = static(placement.shard_shape(meta.sharding, shape))
+    own = meta.sharding, packed_bytes(math.prod(shape), meta.dtype)
+    return [own, *(load for part in meta._quant_metas() for load in loads_of(part))]
+
+
 def is_encoded(meta: TensorMeta) -> bool:
     """Whether the stored elements are other than the real ones."""
     return meta.quant is not None or (meta.layout is not None and meta.storage_shape != meta.shape)
@@ -485,10 +516,15 @@ def bound(meta: TensorMeta, bindings: Bindings) -> TensorMeta:
     quant = meta.quant and map_values(
         meta.quant, lambda x: bound(x, bindings) if isinstance(x, TensorMeta) else x
     )
-    return meta.replace(shape=bind_shape(meta.shape, bindings), quant=quant)
+    shape, sharding = bind_shape(meta.shape, bindings), meta.sharding
+    if meta._drops_uneven and isinstance(sharding, NamedSharding):
+        stored = altered(meta, shape=shape).storage_shape
+        splits = placement.even_splits(sharding.mesh, placement.splits_of(sharding.spec), stored)
+        sharding = placement.respec(sharding, splits)
+    return meta.replace(shape=shape, sharding=sharding, quant=quant)
 
 
-def _transposed(values: Any, order: tuple[int, ...], layout: str | None = None) -> Any:
+def transposed(values: Any, order: tuple[int, ...], layout: str | None = None) -> Any:
     """A meta, or the array of a scale, whose axis i is the old axis `order[i]`."""
     if not isinstance(values, TensorMeta):
         return values.transpose(order)
@@ -502,7 +538,7 @@ def _transposed(values: Any, order: tuple[int, ...], layout: str | None = None) 
         shape=[ranked(meta.shape)[axis] for axis in order],
         layout=layout,
         sharding=sharding,
-        quant=meta.quant and transposed_quant(meta.quant, order, _transposed),
+        quant=meta.quant and transposed_quant(meta.quant, order, transposed),
     )
 
 

@@ -13,13 +13,15 @@ from jax.sharding import AbstractMesh, Mesh
 
 from . import placement
 from .arrays import is_array, is_number, is_tensor
+from .boxes import annotations_in
 from .containers import refuse_tie, require_no_hidden_tensors
 from .errors import MetaError, UnknownNameError, located, printable, suggestions
 from .flat import Branch, FlatTree
 from .paths import flatten_with_paths, join, matches
 from .shapes import as_bindings
-from .sharder import MAX_REPLICATED, Axes, Rules, Sharder
-from .tensor import TensorMeta, as_float_dtype, bound, meta_of
+from .sharding.logical import Axes
+from .sharding.sharder import MAX_REPLICATED, Rules, Sharder
+from .tensor import TensorMeta, as_float_dtype, bound, loads_of, meta_of
 from .value import Value, altered, assemble, is_value, per_value
 
 _LINES_SHOWN = 20
@@ -192,6 +194,26 @@ class TreeMeta(Value):
             zip((m.sharding for m in self._flat.metas), sizes, strict=True)
         )
 
+    def nbytes_in(self, memory_kind: str) -> int:
+        """The bytes in one kind of memory, for the device that has most there.
+
+        Args:
+            memory_kind: `"device"`, where unplaced tensors count whole, or `"pinned_host"`.
+
+        Returns:
+            A number of bytes.
+
+        Raises:
+            MetaError: There is no such kind, or a dim or a dtype does not tell the bytes.
+
+        >>> mesh = jax.sharding.AbstractMesh((4,), ("x",))
+        >>> state = jm.describe([np.zeros(8, "int8")]).shard(mesh, memory_kind="pinned_host")
+        >>> state.nbytes_in("device"), state.nbytes_in("pinned_host")
+        (0, 8)
+        """
+        loads = itertools.chain.from_iterable(self._flat.each(lambda _, meta: loads_of(meta)))
+        return placement.fullest_device(loads, placement.as_memory_kind(memory_kind))
+
     def bind(
         self, mapping: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **dims: Any
     ) -> TreeMeta:
@@ -264,17 +286,26 @@ class TreeMeta(Value):
         axes: Axes | None = None,
         fsdp: str | Sequence[str] | None = None,
         max_replicated: int = MAX_REPLICATED,
+        like: Any = None,
+        uneven: str = "error",
+        memory_kind: str | None = None,
     ) -> TreeMeta:
         """Chooses each tensor's sharding. Nothing is allocated.
 
-        A tensor's spec comes from `rules`, or else from `axes`, or else is the one that it has.
+        A tensor's spec comes from `rules`, or else from `like`, or else from its Flax annotation or
+        its named dims through `axes`, or else is the one that it has.
 
         Args:
             mesh: A `Mesh`, or an `AbstractMesh` to plan for devices that are not here.
             rules: Pairs of a path's glob and a `PartitionSpec`. The first that matches counts.
-            axes: The mesh axes that split each named dim.
+            axes: The mesh axes for each logical name: a dict, or pairs as in Flax's
+                `logical_axis_rules`, of which earlier ones win and unused ones are fine.
             fsdp: Mesh axes that then split the largest unsplit dim, unless the rule is `P()`.
             max_replicated: The most bytes of a tensor that `fsdp` may fail to split.
+            like: A sharded tree, such as the parameters. A tensor whose path ends with one of its
+                paths takes that one's splits, on the dims that can be told apart.
+            uneven: `"replicate"` drops a split that does not divide its dim, and `"error"` raises.
+            memory_kind: `"pinned_host"` offloads, and `"device"` brings back. `None` leaves it.
 
         Returns:
             The tree with a `NamedSharding` for each tensor.
@@ -287,9 +318,14 @@ class TreeMeta(Value):
         >>> jm.describe({"w": np.zeros((2, 8))}).shard(mesh, fsdp="x")["w"].sharding.spec
         P(None, 'x')
         """
-        sharder = Sharder(mesh, rules, axes, fsdp, max_replicated)
-        sharder.require_used(self._flat.paths, self._flat.metas)
-        return tree_of(self._flat.with_metas(self._flat.each(sharder.apply)))
+        sharder = Sharder(mesh, rules, axes, fsdp, max_replicated, like, uneven, memory_kind)
+        flat = self._flat
+        annotations = annotations_in(flat.structure)
+        sharder.require_used(
+            [*flat.paths, *flat.unboxed.values()], flat.metas, annotations.values()
+        )
+        columns = map(annotations.get, flat.positions), map(flat.unboxed.get, flat.paths)
+        return tree_of(flat.with_metas(flat.each(sharder.apply, *columns)))
 
     def __repr__(self) -> str:
         shown = itertools.islice(zip(self._flat.paths, self._flat.metas, strict=True), _LINES_SHOWN)

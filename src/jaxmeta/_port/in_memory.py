@@ -65,7 +65,7 @@ def entries_in(tree: Any) -> list[Stored]:
     entries = []
     for path, meta, values in zip(flat.paths, flat.metas, values_in(tree, flat), strict=True):
         key = file_spelling(Leaf(path, meta, True))
-        key = path if key == f"{path}/value" else key
+        key = path if key == f"{path}/value" else flat.unboxed.get(path, key)
         entries.append(Stored(key, as_held(meta), None if values is None else _InMemory(values)))
     return entries
 

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._meta.dtypes import DType, as_dtype, dtype_name, require_held, traits
+from .._meta.dtypes import DType, as_dtype, dtype_name, require_buildable, require_held, traits
 from .._meta.errors import MetaError
 from .._meta.placement import respec, splits_of
 from .._meta.quant import QuantParams, as_axes, blocks_by_axis, stored_range
 from .._meta.settings import explicit_transfers
-from .._meta.tensor import TensorMeta, meta_of
+from .._meta.tensor import TensorMeta, as_float_dtype, meta_of
 from .arithmetic import working_dtype
 from .quantization import as_reals
 
@@ -25,6 +25,7 @@ def calibrate(
     block_size: int | Sequence[int] | None = None,
     symmetric: bool = True,
     bits: int | None = None,
+    scale_dtype: Any = None,
 ) -> TensorMeta:
     """A quantized meta whose range covers 0 and the finite values of an array.
 
@@ -35,6 +36,8 @@ def calibrate(
         block_size: The elements along each of those axes that share a scale.
         symmetric: Whether the zero point is the middle of the range.
         bits: How many of an integer's bits are used.
+        scale_dtype: The float dtype of the scales, which are rounded up to it. By default it is
+            float32, or float64 for such values.
 
     Returns:
         The meta of `x` in `dtype`, with its `QuantParams`.
@@ -53,12 +56,17 @@ def calibrate(
         raise MetaError(f"{dtype_name(dtype)} is symmetric about 0; leave symmetric=True")
     if symmetric and bits == 1:
         raise MetaError("one bit has no symmetric range; pass symmetric=False")
+    if scale_dtype is not None:
+        scale_dtype = as_float_dtype(scale_dtype)
+        require_buildable(scale_dtype)
+        if traits(scale_dtype).bits < 8:
+            raise MetaError(f"a scale needs 8 bits or more, found {dtype_name(scale_dtype)}")
     _, blocks = as_axes(axis, block_size)
     by_axis = tuple(blocks_by_axis(axis, block_size, x.ndim).items())
     middle = 0 if low else (high + 1) // 2
     with explicit_transfers():
         scale, zero_point = _calibrate(
-            x, by_axis, bool(blocks), (low, high, middle if symmetric else None), dtype
+            x, by_axis, bool(blocks), (low, high, middle if symmetric else None), dtype, scale_dtype
         )
     quant = QuantParams(
         scale, middle if symmetric else zero_point, bits=bits, axis=axis, block_size=block_size
@@ -66,9 +74,9 @@ def calibrate(
     return meta_of(x).replace(dtype=dtype, quant=quant, weak_type=False)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def _calibrate(
-    x: Any, by_axis: Any, is_blocked: bool, limits: Any, dtype: DType
+    x: Any, by_axis: Any, is_blocked: bool, limits: Any, dtype: DType, scale_dtype: DType
 ) -> tuple[Any, Any]:
     low, high, middle = limits
     x = jax.lax.stop_gradient(x).astype(working_dtype(x.dtype))
@@ -82,11 +90,19 @@ def _calibrate(
     # XLA flushes subnormal numbers to 0, which is no scale.
     limits = jnp.finfo(x.dtype)
     scale = jnp.where(most > least, jnp.clip(scale, limits.tiny, limits.max), 1)
+    kept = scale if scale_dtype is None else _rounded_up(scale, scale_dtype)
     if middle is not None:
-        return scale, None
-    return scale, jnp.clip(jnp.rint(float(low) - least / scale), float(low), float(high)).astype(
-        dtype
-    )
+        return kept, None
+    zero_point = jnp.rint(float(low) - least / kept.astype(x.dtype))
+    return kept, jnp.clip(zero_point, float(low), float(high)).astype(dtype)
+
+
+def _rounded_up(scale: Any, dtype: DType) -> Any:
+    """A scale that is rounded down would leave the largest values outside the range, or be 0."""
+    # On a GPU, XLA may skip a conversion to a narrow float that is converted straight back.
+    nearest = jax.lax.optimization_barrier(scale.astype(dtype))
+    bits = nearest.view(f"uint{traits(dtype).bits}")
+    return jnp.where(nearest.astype(scale.dtype) < scale, bits + 1, bits).view(dtype)
 
 
 def _reduce(extreme: Any, x: Any, by_axis: dict[int, int], is_blocked: bool) -> Any:

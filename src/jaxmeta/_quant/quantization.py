@@ -47,8 +47,13 @@ def dequantize(meta: TensorMeta, q: Any, dtype: Any = jnp.float32) -> jax.Array:
     >>> jm.dequantize(meta, jnp.array([2, -6], "int8"))
     Array([ 1., -3.], dtype=float32)
     """
-    _require_quantized(meta)
+    require_quantized(meta)
     check(stored_pattern(meta), q)
+    return real_values(meta, q, dtype)
+
+
+def real_values(meta: TensorMeta, q: Any, dtype: Any) -> jax.Array:
+    """`dequantize`, for stored values that are known to fit, without a look at the scales."""
     dtype = as_float_dtype(dtype)
     require_buildable(dtype)
     with locating(meta.name), explicit_transfers():
@@ -79,7 +84,7 @@ def fake_quant(meta: TensorMeta, x: Any) -> jax.Array:
     return real
 
 
-def _require_quantized(meta: TensorMeta) -> None:
+def require_quantized(meta: TensorMeta) -> None:
     require_meta(meta)
     if meta.quant is None:
         raise MetaError(f"{meta} is not quantized; use calibrate, or .replace(quant=...)")
@@ -96,7 +101,7 @@ def _anonymous(meta: TensorMeta) -> TensorMeta:
 
 
 def _checked_reals(meta: TensorMeta, x: Any) -> Any:
-    _require_quantized(meta)
+    require_quantized(meta)
     if isinstance(x, jax.Array):
         x = as_reals(x)
     else:

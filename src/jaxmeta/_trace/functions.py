@@ -18,7 +18,7 @@ from .._meta.symbolic import struct_of, tracing_names
 from .._meta.tensor import TensorMeta, meta_of
 from .._meta.tree import TreeMeta, as_tree, flat_view, tree_of
 from .._meta.value import altered, is_value
-from .nnx import with_own_variables
+from .nnx import with_deferred_sharding, with_own_variables
 
 
 class Arguments:
@@ -72,6 +72,16 @@ class Arguments:
                 "the function changes an NNX module that it closes over; "
                 "pass the module itself, or make it an argument of the function"
             ) from error
+
+    def on_their_mesh(self) -> contextlib.AbstractContextManager[Any]:
+        """Their one Explicit mesh, without which `zeros_like` would drop the splits."""
+        shardings = {meta.sharding for meta in self.flat.metas}
+        meshes = {x.mesh.abstract_mesh for x in shardings if isinstance(x, NamedSharding)}
+        if len(meshes) == 1 and jax.sharding.get_abstract_mesh().empty:
+            (mesh,) = meshes
+            if mesh.are_all_axes_explicit:
+                return jax.sharding.use_abstract_mesh(mesh)
+        return contextlib.nullcontext()
 
     def placed(self, meta: TensorMeta) -> TensorMeta:
         """A tracer's meta, on the real mesh if there is one."""
@@ -138,7 +148,11 @@ def eval_meta(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def describe_result(*tracers: Any) -> None:
         results.append(as_tree(arguments.call(fn, tracers), scalars=False))
 
-    with arguments.tracing():
-        jax.eval_shape(describe_result, *arguments.structs)
-    flat = flat_view(results[0]).transform(arguments.placed)
+    def run() -> TreeMeta:
+        with arguments.tracing(), arguments.on_their_mesh():
+            # A function of its own each time, since JAX would not trace one twice.
+            jax.eval_shape(lambda *tracers: describe_result(*tracers), *arguments.structs)
+        return results[-1]
+
+    flat = flat_view(with_deferred_sharding(run)).transform(arguments.placed)
     return flat.metas[0] if flat.is_lone and flat.metas else tree_of(flat)

@@ -3,8 +3,14 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from types import CodeType, MethodType
 from typing import Any
+
+import jax
+
+from .._meta.tree import TreeMeta, as_tree
+from .._meta.value import is_value
 
 
 def with_own_variables(fn: Any) -> Any:
@@ -19,6 +25,37 @@ def with_own_variables(fn: Any) -> Any:
     if isinstance(fn, MethodType):
         return MethodType(fn.__func__, with_own_variables(fn.__self__))
     return nnx.clone(fn) if isinstance(fn, nnx.Module | nnx.Rngs) else fn
+
+
+def with_deferred_sharding(describe: Callable[[], TreeMeta]) -> TreeMeta:
+    """The result of a trace, though it makes annotated Variables with no mesh to put them on."""
+    nnx = sys.modules.get("flax.nnx")
+    try:
+        return describe()
+    except ValueError as error:
+        if nnx is None or "creating a variable with annotation" not in str(error):
+            raise
+    # Each Variable records the setting, and the structure is to be that of the real model. So the
+    # setting is a false value that can be told from a user's own, and is then taken back.
+    deferred = _Deferred()
+    with nnx.use_eager_sharding(deferred):
+        described = describe()
+
+    def restored(node: Any) -> Any:
+        fields = node.get_metadata() if isinstance(node, nnx.Variable) else {}
+        if fields.get("eager_sharding") is not deferred:
+            return node
+        return type(node).from_metadata(node.get_raw_value(), fields | {"eager_sharding": True})
+
+    tree = jax.tree.map(
+        restored, described.tree, is_leaf=lambda x: isinstance(x, nnx.Variable) or is_value(x)
+    )
+    return as_tree(tree, scalars=False)
+
+
+class _Deferred:
+    def __bool__(self) -> bool:
+        return False
 
 
 def module_calls() -> dict[CodeType, str]:

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from ..._files.stored import Stored
+from ..._meta.flat import FlatTree
 from ..._meta.tree import collision
 from ..rules.fitting import Fit
 from ..rules.rule import Parsed, Rule, parsed_rules
+from ..rules.templates import as_path
 from .catalog import Catalog
 
 # A place in a side's list of names, and the values of the variables that only that side has.
@@ -39,7 +41,7 @@ class Assignment:
 
     def __init__(
         self,
-        paths: Sequence[str],
+        flat: FlatTree,
         own_keys: Sequence[str],
         rules: Sequence[Parsed],
         catalog: Catalog | None,
@@ -49,7 +51,7 @@ class Assignment:
         self.used: set[int] = set()
         # For a rule that matched a tensor too late, the rule that took it.
         self.shadowed: dict[int, Parsed] = {}
-        self._rules, self._catalog = rules, catalog
+        self._rules, self._catalog, self._paths = rules, catalog, set(flat.paths)
         self._found: dict[tuple[int, tuple[str, ...]], Group | None] = {}
         # A port may be one rule for each of thousands of tensors, so plain names are looked up.
         self._plain: dict[str, list[tuple[int, int]]] = collections.defaultdict(list)
@@ -60,11 +62,32 @@ class Assignment:
                     self._general.append((order, slot, rule.model_regexes[slot].fullmatch))
                 else:
                     self._plain[template.text].append((order, slot))
-        for position, (path, key) in enumerate(zip(paths, own_keys, strict=True)):
-            if not self._assign(position, path):
-                self.groups.append(
-                    Group(_OWN_PATH, {"path": path}, {(0, ()): position}, own_key=key)
-                )
+        for position, (path, key) in enumerate(zip(flat.paths, own_keys, strict=True)):
+            unboxed = flat.unboxed.get(path)
+            if not self._assign(position, path, unboxed):
+                carried = {"path": self._own_name(path, unboxed)}
+                self.groups.append(Group(_OWN_PATH, carried, {(0, ()): position}, own_key=key))
+
+    def _own_name(self, path: str, unboxed: str | None) -> str:
+        """The path, or the one that it has in a file whose tensors were boxed otherwise."""
+        stored = self._catalog.by_path if self._catalog else {}
+        if not stored or as_path(path) in stored:
+            return path
+        other = f"{path}/value" if unboxed is None else unboxed
+        return other if as_path(other) in stored and other not in self._paths else path
+
+    def _in_either_spelling(
+        self, path: str, unboxed: str
+    ) -> Iterator[tuple[int, int, tuple[str, ...]]]:
+        """A rule that matches both takes the one without the box, unless the other is stored."""
+        found = {(order, slot): texts for order, slot, texts in self._matching(unboxed)}
+        for order, slot, texts in self._matching(path):
+            rule, catalog = self._rules[order], self._catalog
+            if found.setdefault((order, slot), texts) != texts and catalog and not rule.leaves_out:
+                values = _values(rule, slot, texts)
+                if catalog.has_any(rule, {name: values[name] for name in rule.carried}):
+                    found[order, slot] = texts
+        return ((*key, found[key]) for key in sorted(found))
 
     def _matching(self, path: str) -> Iterator[tuple[int, int, tuple[str, ...]]]:
         general = [
@@ -75,8 +98,10 @@ class Assignment:
         plain = [(order, slot, ()) for order, slot in self._plain.get(path, ())]
         return heapq.merge(general, plain) if general and plain else iter(general or plain)
 
-    def _assign(self, position: int, path: str) -> bool:
-        matching = self._matching(path)
+    def _assign(self, position: int, path: str, unboxed: str | None) -> bool:
+        matching = (
+            self._matching(path) if unboxed is None else self._in_either_spelling(path, unboxed)
+        )
         taker = next((x[0] for x in matching if self._take(position, path, *x)), None)
         if taker is None:
             return False
@@ -98,8 +123,7 @@ class Assignment:
         if rule.leaves_out:
             self.left_out.append(position)
             return True
-        slots = rule.model[slot].slots
-        values = {name: text for x, text in zip(slots, texts, strict=True) for name in x.names}
+        values = _values(rule, slot, texts)
         key = order, tuple([values[name] for name in rule.carried])
         if key not in self._found:
             carried = dict(zip(rule.carried, key[1], strict=True))
@@ -115,3 +139,8 @@ class Assignment:
         if group.model.setdefault(member, position) != position:
             raise collision(path)
         return True
+
+
+def _values(rule: Parsed, slot: int, texts: tuple[str, ...]) -> dict[str, str]:
+    slots = rule.model[slot].slots
+    return {name: text for x, text in zip(slots, texts, strict=True) for name in x.names}

@@ -59,7 +59,7 @@ class Match:
             entries = [entries[0]._replace(key=self.paths[0])]
         catalog = None if entries is None else Catalog(entries)
         self._held = [as_held(meta) for meta in flat.metas]
-        assignment = Assignment(self.paths, own_keys or self.paths, rules, catalog)
+        assignment = Assignment(flat, own_keys or self.paths, rules, catalog)
         sizer = Sizer(flat, self._held, catalog)
         sizer.size_all(assignment.groups)
         self.groups, self.faults = assignment.groups, sizer.faults

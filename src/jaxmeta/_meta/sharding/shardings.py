@@ -1,0 +1,25 @@
+"""`shardings`."""
+
+from typing import Any
+
+from ..tensor import TensorMeta
+from ..tree import flat_view
+
+
+def shardings(metas: Any) -> Any:
+    """Where the tensors are to be, as `jit` and `device_put` take it.
+
+    Args:
+        metas: A meta, or a tree of metas and arrays.
+
+    Returns:
+        The same structure, with each `Sharding`, and `None` for an unplaced or a carried leaf.
+
+    >>> mesh = jax.sharding.Mesh(jax.devices()[:1], ("x",))
+    >>> jm.shardings(jm.describe({"w": np.zeros(2)}).shard(mesh, fsdp="x"))["w"].spec
+    P('x',)
+    """
+    flat = flat_view(metas)
+    return flat.structure.unflatten(
+        leaf.sharding if isinstance(leaf, TensorMeta) else None for leaf in flat.leaves
+    )
