@@ -42,6 +42,7 @@ EXAMPLES = {
         "type": "Abs",
         "order": 1,
         "subgraphs": (GRAPH,),
+        "flops": "2*n",
     },
     GRAPH: {
         "inputs": jm.TreeMeta({"x": X}),

@@ -216,3 +216,66 @@ def test_third_party_files(third_party):
             # One file has a scale of rank 2 and no block size, which describes nothing.
             is_valid = use["scale"] and (np.ndim(use["scale"]) < 2 or "block_size" in use["attrs"])
             assert (quant and quant.scale.tolist()) == (use["scale"] if is_valid else None), name
+
+
+@pytest.mark.parametrize(
+    ("inputs", "node", "flops"),
+    [
+        ("float[b,5,3] x, float[3,4] w", "MatMul(x, w)", "120*b"),
+        ("float[5,?] x, float[3] w", "MatMul(x, w)", 30),
+        ("float[?,3] x, float[3,4] w", "MatMul(x, w)", None),
+        ("float[3,5] x, float[4,3] w", "Gemm <transA = 1, transB = 1> (x, w)", 120),
+        ("uint8[5,3] x, float s, uint8 z, uint8[3,4] w", "QLinearMatMul(x,s,z,w,s,z,s,z)", 120),
+        ("float[b,6,8,8] x, float[4,3,3,3] w", "Conv <group = 2> (x, w)", f"{2 * 36 * 108}*b"),
+        ("float[1,4,5,5] x, float[4,3,2,2] w", "ConvTranspose <strides = [2, 2]> (x, w)", 2400),
+        ("float[b,1,5,3] x, float[2,3,4] w", 'Einsum <equation="...ij,...jk"> (x, w)', "240*b"),
+        ("float[5,3] x, float[3,4] w", 'Einsum <equation = "ij,jk->k"> (x, w)', 24),
+        ("float[3,3] x", 'Einsum <equation = "ii->i"> (x)', 0),
+        ("float[3,3] x", 'Einsum <equation = "ij,jk,kl->il"> (x, x, x)', None),
+        ("float[t,2,3] x, float[1,16,3] w, float[1,16,4] r", "LSTM(x, w, r)", "448*t"),
+        ("float[5,32] x, uint8[4,1,16] w", "com.microsoft.MatMulNBits <K=32, N=4> (x, w)", 1280),
+        ("float[2] x", "com.microsoft.Gelu(x)", 0),
+        ("float[2] x", "elsewhere.MatMul(x, x)", None),
+        ("float[2] x", "Novel(x)", None),
+        ("float[2] x", "MatMul(x)", None),
+        ("float[?] x", "Relu(x)", 0),
+    ],
+)
+def test_flops_of_a_node(read, inputs, node, flops):
+    assert read(parse(f"g ({inputs}) => () {{ y = {node} }}")).flops == flops
+
+
+def test_flops_of_attention(read):
+    model = parse("g (float[b,4,5,8] q, float[b,2,7,8] k) => () { y = Attention(q, k, k) }")
+    model.opset_import[0].version = 23
+    assert read(model).flops == f"{2 * 2 * 4 * 5 * 7 * 8}*b"
+
+
+def test_flops_of_control_flow(read):
+    def loop(trips, condition):
+        return f"""Loop <body = b (int64 i, bool go, float[3,3] v) => (bool on, float[3,3] o) {{
+            on = {condition} o = MatMul(v, x) }}> ({trips}, yes, x)"""
+
+    text = f"""g (bool c, int64 n, float[3,3] x, float[3,t,3] rows) => () {{
+        a = If <then_branch = t () => (float[3,3] t2) {{ t1 = MatMul(x, x) t2 = MatMul(t1, x) }},
+                else_branch = e () => (float[3,3] e1) {{ e1 = MatMul(x, x) }}> (c)
+        s = Scan <num_scan_inputs = 1, scan_input_axes = [1],
+                  body = b (float[3,3] r) => (float[3,3] p) {{ p = MatMul(r, x) }}> (rows)
+        fixed = {loop("five", "Identity(go)")}
+        early = {loop("five", "Not(go)")}
+        open = {loop("n", "Identity(go)")}
+    }}"""
+    graph = read(parse(text, five=np.array(5), yes=np.array(True)))
+    assert [op.flops for op in graph.operations] == [108, "54*t", 270, None, None]
+
+
+def test_flops_of_a_models_own_functions(read):
+    header = '<domain: "own", opset_import: ["": 21, "own": 1]>'
+    model = parse(f"""g (float[b,3] x, float[3,3] w, bool c) => () {{
+        y = own.Twice(x, w)
+        z = If <then_branch = t () => (float[3,3] t) {{ t = own.Dense(w, w) }},
+                else_branch = e () => (float[3,3] e) {{ e = Neg(w) }}> (c)
+    }}
+    {header} Dense (x, w) => (y) {{ h = MatMul(x, w) y = Relu(h) }}
+    {header} Twice (x, w) => (y) {{ h = own.Dense(x, w) y = own.Dense(h, w) }}""")
+    assert [(op.type, op.flops) for op in read(model).operations] == [("Twice", "36*b"), ("If", 54)]

@@ -113,3 +113,57 @@ def test_tensorflows_tensors_are_tensors():
     ]
     assert jm.describe(tf.TensorSpec(None, tf.string)) == jm.TensorMeta(None, "string")
     assert jm.from_data(jm.TensorMeta((1,), "int32"), tree["v"]).tolist() == [1]
+
+
+def graph_of(tmp_path, fn, *shapes):
+    traced = tf.function(fn, autograph=False).get_concrete_function(*map(tf.TensorSpec, shapes))
+    (tmp_path / "g.pb").write_bytes(traced.graph.as_graph_def().SerializeToString())
+    return jm.read_graph(tmp_path / "g.pb")
+
+
+def with_gradient(fn):
+    return lambda x, w: tf.gradients(fn(x, w), [x, w])
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "flops"),
+    [
+        (lambda x, w: tf.matmul(x, w, True, True), [(3, 5), (4, 3)], 120),
+        (tf.matmul, [(2, 5, 3), (1, 3, 4)], 240),
+        (tf.matmul, [(None, 3), (3, 4)], None),
+        (lambda x, w: tf.einsum("bij,jk->bik", x, w), [(2, 5, 3), (3, 4)], 240),
+        (
+            with_gradient(lambda x, w: tf.nn.conv2d(x, w, 2, "SAME")),
+            [(1, 8, 8, 2), (3, 3, 2, 4)],
+            3 * 2304,
+        ),
+        (
+            with_gradient(lambda x, w: tf.nn.depthwise_conv2d(x, w, [1] * 4, "VALID")),
+            [(1, 6, 6, 2), (3, 3, 2, 4)],
+            3 * 2304,
+        ),
+        (lambda x: tf.function(tf.matmul)(x, x), [(3, 3)], 54),
+        (lambda x: tf.cond(x[0, 0] > 0, lambda: x @ x, lambda: x @ x @ x), [(3, 3)], 108),
+        (lambda x: tf.while_loop(lambda x: x[0, 0] > 0, lambda x: [x @ x], [x]), [(3, 3)], None),
+        (lambda x: tf.while_loop(lambda x: x[0, 0] > 0, lambda x: [-x], [x]), [(3, 3)], 0),
+        (lambda x: tf.py_function(abs, [x], tf.float32), [(3,)], None),
+    ],
+)
+def test_flops(tmp_path, fn, shapes, flops):
+    assert graph_of(tmp_path, fn, *shapes).flops == flops
+
+
+def test_flops_in_tensorflow_1s_control_flow_are_unknown(tmp_path):
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as graph:
+            x = tf.compat.v1.placeholder(tf.float32, (3, 3))
+            (x,) = tf.while_loop(lambda x: x[0, 0] > 0, lambda x: [x @ x], [x])
+            x = tf.matmul(x, x, name="between")
+            x = tf.cond(x[0, 0] > 0, lambda: x @ x, lambda: x)
+            tf.matmul(x, x, name="after")
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
+    (tmp_path / "g.pb").write_bytes(graph.as_graph_def(add_shapes=True).SerializeToString())
+    operations = jm.read_graph(tmp_path / "g.pb").operations
+    assert [op.flops for op in operations if op.type == "MatMul"] == [None, 54, None, 54]

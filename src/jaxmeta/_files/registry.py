@@ -4,11 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from . import hub, numpy, orbax, safetensors, tensorflow
+from . import hub, numpy, orbax, safetensors
 from .json import file as json_file
 from .json.schema import MAX_LENGTH
 from .onnx import model as onnx
 from .stored import Contents, Options
+from .tensorflow import files as tensorflow
 
 _MAX_PROTOBUF_BYTES = 2**31 - 1
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
 
-from .errors import MetaError, UnknownNameError, printable, suggestions
-from .shapes import as_int
-from .tensor import TensorMeta
-from .tree import TreeMeta, as_tree, flat_view
-from .value import CHILD, Record, per_value
+from .errors import MetaError, UnknownNameError, locating, printable, suggestions
+from .flops import Flops, as_flops, total
+from .shapes import Bindings, as_bindings, as_int, bind_shape, dim_names
+from .tensor import TensorMeta, bound, names_in
+from .tree import TreeMeta, as_tree, flat_view, tree_of
+from .value import CHILD, Record, altered, per_value
 
 T = TypeVar("T")
 
@@ -29,8 +30,11 @@ class OperationMeta(Record):
         type: What it does, such as `"Relu"`.
         order: Its place in executing order.
         subgraphs: The bodies of a loop, a branch or a call.
+        flops: Twice the multiply-adds of its matrix products and convolutions, with every run of
+            its subgraphs: a size, an expression over named dims, or `None` for unknown.
 
     Raises:
+        MetaError: `flops` is negative, or is no expression.
         TypeError: An input or an output is no `TensorMeta`.
 
     >>> x = jm.TensorMeta((2,), "float32", name="x")
@@ -44,6 +48,7 @@ class OperationMeta(Record):
     type: str
     order: int
     subgraphs: tuple[GraphMeta, ...] = dataclasses.field(default=(), metadata=CHILD)
+    flops: Flops = 0
 
     def __init__(
         self,
@@ -54,6 +59,7 @@ class OperationMeta(Record):
         type: str,
         order: int,
         subgraphs: Iterable[GraphMeta] = (),
+        flops: Flops = 0,
     ) -> None:
         if not isinstance(name, str) or not isinstance(type, str):
             raise TypeError(f"name and type are str, found {name!r} and {type!r}")
@@ -64,6 +70,7 @@ class OperationMeta(Record):
             type=type,
             order=as_int(order, "order is an int"),
             subgraphs=_tuple_of(GraphMeta, subgraphs, "subgraphs"),
+            flops=as_flops(flops),
         )
 
     @property
@@ -139,6 +146,36 @@ class GraphMeta(Record):
             name=name,
         )
 
+    @property
+    def flops(self) -> Flops:
+        """The sum of the operations' `flops`: a size, an expression, or `None` if one is unknown.
+
+        >>> jm.trace(jnp.matmul, jm.TensorMeta(("b", 3), "float32"), jnp.ones((3, 4))).flops
+        '24*b'
+        """
+        return _flops_of(self)
+
+    def bind(
+        self, mapping: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **dims: Any
+    ) -> GraphMeta:
+        """Gives named dims their sizes, in every tensor, count of FLOPs and subgraph.
+
+        Args:
+            mapping: Sizes or expressions, by name, and a tuple of them for a `"*name"`.
+            dims: More of them, as keywords.
+
+        Returns:
+            The graph with those names replaced. Other names stay.
+
+        Raises:
+            MetaError: No dim has such a name, or a size does not fit a sharding or a scale.
+
+        >>> graph = jm.trace(jnp.matmul, jm.TensorMeta(("b", 3), "float32"), jnp.ones((3, 4)))
+        >>> graph.bind(b=10).flops
+        240
+        """
+        return _Binder(as_bindings(dict(mapping, **dims), _dim_names_in(self))).graph(self)
+
     def operation(self, name: str) -> OperationMeta:
         """Finds an operation, in constant time.
 
@@ -188,6 +225,59 @@ class GraphMeta(Record):
 @per_value
 def _hash_of(graph: GraphMeta) -> int:
     return hash(tuple(getattr(graph, field.name) for field in dataclasses.fields(graph)))
+
+
+@per_value
+def _flops_of(graph: GraphMeta) -> Flops:
+    return total(operation.flops for operation in graph.operations)
+
+
+@per_value
+def _dim_names_in(graph: GraphMeta) -> set[str]:
+    trees = (graph.inputs, graph.outputs, graph.constants)
+    names = set().union(*(flat_view(tree).dim_names() for tree in trees))
+    for operation in graph.operations:
+        names.update(
+            dim_names([operation.flops]),
+            *map(names_in, filter(None, (*operation.inputs, *operation.outputs))),
+            *map(_dim_names_in, operation.subgraphs),
+        )
+    return names
+
+
+class _Binder:
+    """Binds a tensor or a subgraph once, however many operations share it."""
+
+    def __init__(self, bindings: Bindings) -> None:
+        self.bindings = bindings
+        self.tensors: dict[int, TensorMeta] = {}
+        self.graphs: dict[int, GraphMeta] = {}
+
+    def graph(self, graph: GraphMeta) -> GraphMeta:
+        if id(graph) not in self.graphs:
+            trees = {
+                side: tree_of(flat_view(getattr(graph, side)).transform(self.tensor))
+                for side in ("inputs", "outputs", "constants")
+            }
+            operations = tuple(map(self.operation, graph.operations))
+            self.graphs[id(graph)] = altered(graph, operations=operations, **trees)
+        return self.graphs[id(graph)]
+
+    def operation(self, operation: OperationMeta) -> OperationMeta:
+        subgraphs = tuple(map(self.graph, operation.subgraphs))
+        with locating(operation.name):
+            return altered(
+                operation,
+                inputs=tuple(meta and self.tensor(meta) for meta in operation.inputs),
+                outputs=tuple(meta and self.tensor(meta) for meta in operation.outputs),
+                subgraphs=subgraphs,
+                flops=(bind_shape((operation.flops,), self.bindings) or ())[0],
+            )
+
+    def tensor(self, meta: TensorMeta) -> TensorMeta:
+        if id(meta) not in self.tensors:
+            self.tensors[id(meta)] = bound(meta, self.bindings)
+        return self.tensors[id(meta)]
 
 
 def _graphs_in(root: GraphMeta) -> Iterator[GraphMeta]:

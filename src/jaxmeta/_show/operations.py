@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .._meta.dtypes import dtype_name
+from .._meta.flops import total
 from .._meta.graph import GraphMeta, OperationMeta
 from .._meta.shapes import format_shape
 from .._meta.tensor import TensorMeta
@@ -13,7 +14,7 @@ from .._meta.tree import flat_view
 from .sizes import Tally
 from .table import Row, Table
 
-_HEADER = ("order", "name", "type", "inputs", "outputs", "output bytes")
+_HEADER = ("order", "name", "type", "inputs", "outputs", "output bytes", "FLOPs")
 _TENSORS_SHOWN = 4
 # A slash inside a transformation's brackets, as in jvp(a/b), parts no scopes.
 _SCOPE_BREAK = re.compile(r"/(?![^(]*\))")
@@ -22,13 +23,14 @@ _SCOPE_BREAK = re.compile(r"/(?![^(]*\))")
 def operations_table(graph: GraphMeta, depth: int | None) -> Table:
     rows = list(_rows(graph, "") if depth is None else _folded_rows(graph, depth))
     ends = _types(flat_view(graph.inputs).metas), _types(flat_view(graph.outputs).metas)
-    total = ("", "total", _count(graph.operations), *ends, _bytes(graph.operations))
+    last = ("", "total", _count(graph.operations), *ends, *_costs(graph.operations))
     constants = Tally(flat_view(graph.constants).metas)
     notes = [
         f"Constants: {constants.count:,}, taking {constants.nbytes()}.",
         "Output bytes are logical, and are not all held at once; ? stands for an unknown size.",
+        "FLOPs are those of matrix products and convolutions; a subgraph's rows are for one run.",
     ]
-    return Table(_HEADER, [rows, [total]], notes, numbers=1)
+    return Table(_HEADER, [rows, [last]], notes, numbers=2)
 
 
 def _rows(graph: GraphMeta, prefix: str) -> Iterator[Row]:
@@ -40,7 +42,8 @@ def _rows(graph: GraphMeta, prefix: str) -> Iterator[Row]:
 
 def _row(operation: OperationMeta, prefix: str = "") -> Row:
     sides = _types(operation.inputs), _types(operation.outputs)
-    return f"{prefix}{operation.order}", operation.name, operation.type, *sides, _bytes([operation])
+    order = f"{prefix}{operation.order}"
+    return order, operation.name, operation.type, *sides, *_costs([operation])
 
 
 def _folded_rows(graph: GraphMeta, depth: int) -> Iterator[Row]:
@@ -64,7 +67,7 @@ def _folded_rows(graph: GraphMeta, depth: int) -> Iterator[Row]:
         inputs = [meta for name, meta in read.items() if name not in made and not meta.const]
         outputs = [meta for name, meta in made.items() if readers[name] - {key}]
         orders = f"{group[0].order}-{group[-1].order}"
-        yield orders, key, _count(group), _types(inputs), _types(outputs), _bytes(group)
+        yield orders, key, _count(group), _types(inputs), _types(outputs), *_costs(group)
 
 
 def _types(metas: Sequence[TensorMeta | None]) -> str:
@@ -78,6 +81,19 @@ def _types(metas: Sequence[TensorMeta | None]) -> str:
 
 def _count(operations: Sequence[OperationMeta]) -> str:
     return f"{len(operations):,} operation{'' if len(operations) == 1 else 's'}"
+
+
+def _costs(operations: Sequence[OperationMeta]) -> tuple[str, str]:
+    return _bytes(operations), _flops(operations)
+
+
+def _flops(operations: Sequence[OperationMeta]) -> str:
+    counts = [operation.flops for operation in operations if operation.flops is not None]
+    known = counts[0] if len(counts) == 1 else total(counts)
+    text = f"{known:,}" if isinstance(known, int) else known or "?"
+    if len(counts) == len(operations):
+        return text
+    return f"{text} + ?" if known else "?"
 
 
 def _bytes(operations: Iterable[OperationMeta]) -> str:

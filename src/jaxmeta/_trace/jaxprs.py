@@ -2,11 +2,11 @@
 
 import collections
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Literal
 
 from .._meta.arrays import is_array, spec_of_aval
 from .._meta.errors import MetaError
@@ -16,22 +16,10 @@ from .._meta.paths import join
 from .._meta.tensor import TensorMeta, meta_of_spec
 from .._meta.tree import TreeMeta, as_tree, flat_view, flatten, tree_of
 from .._meta.value import altered, assemble
+from .calls import bodies_of, callee_of, opened
+from .flops import flops_of
 from .functions import Arguments
 from .nnx import module_calls, module_scope
-
-# Primitives that only call a function, whose operations then take their place.
-_CALLS = {
-    "jit",
-    "pjit",
-    "call",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "custom_vmap_call",
-    "checkpoint",
-    "remat",
-    "remat2",
-}
 
 
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> GraphMeta:
@@ -43,7 +31,7 @@ def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> GraphMeta:
         kwargs: Its keyword arguments, likewise.
 
     Returns:
-        A `GraphMeta`, with an operation for each primitive.
+        A `GraphMeta`, with an operation for each primitive, and its `flops`.
 
     Raises:
         MetaError: An argument has an unknown dtype or rank, or `fn` needs a named dim's size.
@@ -106,7 +94,7 @@ class _Builder:
         self, closed: Any, inputs: Sequence[TensorMeta], scope: str, calls: Any
     ) -> list[TensorMeta]:
         """Adds a jaxpr's operations, and gives its outputs."""
-        jaxpr = _opened(closed)
+        jaxpr = opened(closed)
         tensors = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             if id(value) not in self.closed_over:
@@ -131,16 +119,18 @@ class _Builder:
     def _add_equation(
         self, equation: Any, inputs: list[TensorMeta], scope: str, calls: Any
     ) -> list[TensorMeta]:
-        kind, bodies = equation.primitive.name, list(_bodies(equation.params))
-        if kind in _CALLS and len(bodies) == 1:
-            return self.add(
-                bodies[0][1], inputs, join(scope, equation.params.get("name", "")), calls
-            )
+        if (callee := callee_of(equation)) is not None:
+            return self.add(callee, inputs, join(scope, equation.params.get("name", "")), calls)
+        kind = equation.primitive.name
         name = self.unique(join(scope, kind))
         outputs = [
             self._tensor(var.aval, self.unique(f"{name}:{index}"))
             for index, var in enumerate(equation.outvars)
         ]
+        bodies = {
+            label: self._subgraph(body, join(name, label), calls)
+            for label, body in bodies_of(equation)
+        }
         operation = assemble(
             OperationMeta,
             inputs=tuple(inputs),
@@ -148,16 +138,15 @@ class _Builder:
             name=name,
             type=kind,
             order=len(self.operations),
-            subgraphs=tuple(
-                self._subgraph(body, join(name, label), calls) for label, body in bodies
-            ),
+            subgraphs=tuple(bodies.values()),
+            flops=flops_of(equation, {label: body.flops for label, body in bodies.items()}),
         )
         self.operations.append(operation)
         return outputs
 
     def _subgraph(self, body: Any, name: str, calls: Any) -> GraphMeta:
         builder = _Builder(self.unique, self.types, self.arguments)
-        variables = enumerate(_opened(body).invars)
+        variables = enumerate(opened(body).invars)
         inputs = [self._tensor(v.aval, self.unique(f"{name}/input:{i}")) for i, v in variables]
         return builder.graph(inputs, builder.add(body, inputs, name, calls), name)
 
@@ -175,19 +164,3 @@ class _Builder:
                 meta = TensorMeta(None, None)
             self.types[aval] = meta
         return altered(meta, name=name, const=const)
-
-
-def _opened(value: Any) -> Any:
-    # Older releases of JAX wrap a jaxpr that has constants.
-    return getattr(value, "jaxpr", value)
-
-
-def _bodies(parameters: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The jaxprs among an equation's parameters, each with a label. A condition comes first."""
-    for key, value in sorted(parameters.items(), key=lambda item: item[0] != "cond_jaxpr"):
-        if isinstance(_opened(value), Jaxpr):
-            yield key.removesuffix("jaxpr").rstrip("_") or "body", value
-        elif isinstance(value, tuple):
-            for index, item in enumerate(value):
-                if isinstance(_opened(item), Jaxpr):
-                    yield f"{key}_{index}", item

@@ -31,7 +31,7 @@ SCHEMAS: dict[str, tuple[dict[str, Types], dict[str, Types]]] = {
     "operation": (
         {"name": (str,), "type": (str,), "order": (int,)}
         | dict.fromkeys(("inputs", "outputs", "subgraphs"), (list,)),
-        {},
+        {"flops": (int, str, NoneType)},
     ),
     "graph": (
         {"name": (str, NoneType), "operations": (list,)}

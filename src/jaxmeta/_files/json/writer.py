@@ -91,11 +91,14 @@ def _node(value: Any, depth: int) -> Any:
         return {"tree": _node(value.tree, depth)}
     if isinstance(value, OperationMeta | GraphMeta):
         fields = {name: getattr(value, name) for name in static_names(type(value))}
+        if fields.get("flops") == 0:
+            del fields["flops"]
         for name in child_names(type(value)):
             part = getattr(value, name)
             is_many = isinstance(part, tuple)
             fields[name] = [_node(x, depth) for x in part] if is_many else _node(part, depth)
-        return {"graph" if isinstance(value, GraphMeta) else "operation": fields}
+        kind = "graph" if isinstance(value, GraphMeta) else "operation"
+        return {kind: _Newer(fields) if "flops" in fields else fields}
     if type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return _Line(scalar=value)
     if type(value) in (float, complex):

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._meta.dtypes import BY_NAME, BY_ONNX
 from ..._meta.errors import ReadError, import_extra
+from ..._meta.flops import total
 from ..._meta.graph import GraphMeta, OperationMeta
 from ..._meta.naming import Namer
 from ..._meta.shapes import Dim
@@ -16,6 +17,8 @@ from ..._meta.tensor import TensorMeta
 from ..._meta.value import altered, assemble
 from ..stored import Contents, Options
 from .dim_names import dims_for
+from .flops import flops_of
+from .functions import Functions
 from .nodes import nodes_of, require_text, subgraphs_of
 from .scales import Scope, with_quantization
 
@@ -37,7 +40,7 @@ def read_file(path: Path, _: Options) -> Contents:
     if not model.HasField("graph") or (model.ir_version >= 3 and not model.opset_import):
         raise ReadError("it is truncated, or is no ONNX model: it lacks a graph or operator sets")
 
-    scope = Scope(model.graph, nodes_of(model.graph), None)
+    scope = _scope_of(model)
     scopes = list(scope.walk())
     spellings = [
         dim.dim_param
@@ -56,22 +59,39 @@ def read_file(path: Path, _: Options) -> Contents:
             if math.prod(tensor.dims) > _LARGEST_KEPT:
                 for field in _DATA_FIELDS:
                     tensor.ClearField(field)
-    # If it fails, the types that the file states are all that is known.
-    with contextlib.suppress(
-        onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError
-    ):
-        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    return Contents.described(_Types(dims_for(spellings)).graph(model.graph, scope, {}))
+    functions = Functions(model)
+    types, opened = _Types(dims_for(spellings), functions), None
+    if (copy := functions.opened_in(model)) is not None:
+        copy_scope = _scope_of(copy)
+        opened = types.graph(_inferred(copy), copy_scope, {}, None)
+    return Contents.described(types.graph(_inferred(model), scope, {}, opened))
+
+
+def _scope_of(model: Any) -> Scope:
+    versions = (x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
+    return Scope(model.graph, nodes_of(model.graph), None, max(versions, default=1))
+
+
+def _inferred(model: Any) -> Any:
+    """The graph with inferred types. If that fails, those that the file states are all there is."""
+    from onnx import checker, shape_inference
+
+    with contextlib.suppress(shape_inference.InferenceError, checker.ValidationError, ValueError):
+        model = shape_inference.infer_shapes(model, data_prop=True)
+    return model.graph
 
 
 class _Types:
     """Turns inferred graphs into metas. A dim name that inference invented is an unknown dim."""
 
-    def __init__(self, dims: dict[str, Dim]) -> None:
-        self.dims = dims
+    def __init__(self, dims: dict[str, Dim], functions: Functions) -> None:
+        self.dims, self.functions = dims, functions
         self.known: dict[bytes, TensorMeta] = {}
 
-    def graph(self, graph: Any, scope: Scope, outer: Mapping[str, TensorMeta]) -> GraphMeta:
+    def graph(
+        self, graph: Any, scope: Scope, outer: Mapping[str, TensorMeta], opened: GraphMeta | None
+    ) -> GraphMeta:
+        """`opened` is the same graph, with each function's operations in place of its call."""
         tensors = self._tensors(graph, scope, outer)
         stored = [tensor.name for tensor in graph.initializer]
         stored += [sparse.values.name for sparse in graph.sparse_initializer]
@@ -97,22 +117,32 @@ class _Types:
 
         names = [node.name for node in scope.nodes]
         unique, unclaimed = Namer(names), set(names) - {""}
-        operations = []
+        operations, start = [], 0
         for order, (node, name) in enumerate(zip(scope.nodes, names, strict=True)):
-            bodies = (
-                zip(subgraphs_of(graph.node[order]), scope.children[order], strict=True)
-                if node.bodies
-                else ()
-            )
+            is_call, twins = self.functions.is_call(node.proto), None
+            if opened is not None:
+                stop = start + self.functions.width(node.proto)
+                twins, start = opened.operations[start:stop], stop
+            bodies = []
+            for at, inner in enumerate(scope.bodies_of(node)):
+                body = list(subgraphs_of(graph.node[order]))[at]
+                twin = twins[0].subgraphs[at] if twins and not is_call else None
+                bodies.append(self.graph(body, inner, visible, twin))
+            sides = metas(node.inputs), metas(node.outputs)
+            if is_call:
+                flops = None if twins is None else total(twin.flops for twin in twins)
+            else:
+                flops = flops_of(node, scope, *sides, bodies)
             operations.append(
                 assemble(
                     OperationMeta,
-                    inputs=metas(node.inputs),
-                    outputs=metas(node.outputs),
+                    inputs=sides[0],
+                    outputs=sides[1],
                     name=name if name in unclaimed else unique(name or f"{node.type}_{order}"),
                     type=node.type,
                     order=order,
-                    subgraphs=tuple(self.graph(body, inner, visible) for body, inner in bodies),
+                    subgraphs=tuple(bodies),
+                    flops=flops,
                 )
             )
             unclaimed.discard(name)

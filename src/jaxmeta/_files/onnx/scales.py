@@ -26,8 +26,8 @@ class Stored(NamedTuple):
 class Scope:
     """A graph, its nodes and its quantized tensors, with a scope for each of its subgraphs."""
 
-    def __init__(self, graph: Any, nodes: list[Node], outer: "Scope | None") -> None:
-        self.graph, self.nodes = graph, nodes
+    def __init__(self, graph: Any, nodes: list[Node], outer: "Scope | None", opset: int) -> None:
+        self.graph, self.nodes, self.opset = graph, nodes, opset
         own = {tensor.name: tensor for tensor in graph.initializer}
         self.tensors: Any = collections.ChainMap(own, outer.tensors) if outer else own
         for node in nodes:
@@ -40,17 +40,25 @@ class Scope:
             values = self._values(scale), self._values(point) if point else np.int32(0)
             if values[0] is not None and values[1] is not None:
                 self.quantized[name].append(Stored(*values, axis, block_size))
-        self.children = {
-            order: [Scope(*body, self) for body in node.bodies]
-            for order, node in enumerate(nodes)
+        self._children = {
+            id(node): [Scope(*body, self, opset) for body in node.bodies]
+            for node in nodes
             if node.bodies
         }
 
+    def bodies_of(self, node: Node) -> list["Scope"]:
+        return self._children.get(id(node), [])
+
     def walk(self) -> Iterator["Scope"]:
         yield self
-        for children in self.children.values():
+        for children in self._children.values():
             for child in children:
                 yield from child.walk()
+
+    def scalar(self, name: str) -> Any:
+        """The Python number that a constant of one element holds, or `None`."""
+        values = self._values(name)
+        return None if values is None or np.size(values) != 1 else np.asarray(values).item()
 
     def _uses(self) -> Iterator[tuple[str, str, str, int | None, int | None]]:
         """The names of a tensor, its scale and its zero point, then the axis and the block size."""
@@ -81,7 +89,7 @@ class Scope:
         tensor = self.tensors.get(name)
         if tensor is not None and not hasattr(tensor, "dims"):
             tensor = helper.get_attribute_value(tensor)
-            if isinstance(tensor, float | list):
+            if isinstance(tensor, int | float | list):
                 return tensor
         if getattr(tensor, "data_location", _EXTERNAL) == _EXTERNAL:
             return None

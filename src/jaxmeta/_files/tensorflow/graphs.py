@@ -1,0 +1,126 @@
+"""From a GraphDef to its `GraphMeta`."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..._meta.dtypes import BY_NAME
+from ..._meta.errors import ReadError
+from ..._meta.flops import product
+from ..._meta.graph import GraphMeta, OperationMeta
+from ..._meta.tensor import TensorMeta
+from .flops import flops_of, under_dataflow_control
+
+_VARIABLES = ("VarHandleOp", "VariableV2")
+_MAX_CALL_DEPTH = 64
+
+
+def by_name(tensors: Iterable[Any]) -> dict[str, Any]:
+    return {tensor.name: tensor for tensor in tensors}
+
+
+class Reader:
+    """A GraphDef, imported for TensorFlow's shape inference, and never run."""
+
+    def __init__(self, tf: Any, definition: Any) -> None:
+        self.tf, self.graph = tf, tf.Graph()
+        self.library = {
+            function.signature.name: function for function in definition.library.function
+        }
+        self.functions: dict[str, GraphMeta | None] = {}
+        self.depth = 0
+        try:
+            with self.graph.as_default():
+                tf.import_graph_def(definition, name="")
+        except (ValueError, tf.errors.OpError) as error:
+            raise ReadError(f"TensorFlow cannot import its graph: {error}") from None
+
+    def declared(self, infos: Any) -> dict[str, Any]:
+        """A signature's tensors by key, with its shapes. A sparse or ragged one is `None`."""
+        tensors: dict[str, Any] = dict.fromkeys(sorted(infos))
+        for key, info in infos.items():
+            if info.name:
+                try:
+                    tensors[key] = self.graph.get_tensor_by_name(info.name)
+                    tensors[key].set_shape(self.tf.TensorShape(info.tensor_shape))
+                except (KeyError, ValueError) as error:
+                    raise ReadError(f"its signature does not fit its graph: {error}") from None
+        return tensors
+
+    def convert(
+        self,
+        operations: list[Any],
+        inputs: Any,
+        outputs: Any,
+        name: str,
+        with_variables: bool = False,
+    ) -> GraphMeta:
+        metas = {
+            tensor.name: _meta(tensor.shape, tensor.dtype, tensor.name, op.type == "Const")
+            for op in operations
+            for tensor in op.outputs
+        }
+        constants = collections.OrderedDict((key, m) for key, m in metas.items() if m.const)
+        for op in operations:
+            if with_variables and op.type in _VARIABLES:
+                shape = self.tf.TensorShape(op.get_attr("shape"))
+                constants[op.name] = _meta(shape, op.get_attr("dtype"), op.name, True)
+        controlled, converted = under_dataflow_control(operations), []
+        for order, op in enumerate(operations):
+            names = [x for x in _callees(op) if x in self.library] if self.library else []
+            bodies = list(map(self._function, names))
+            counts = [None if body is None else body.flops for body in bodies]
+            flops = flops_of(op, counts, is_function=op.type in self.library)
+            converted.append(
+                OperationMeta(
+                    [metas[tensor.name] for tensor in op.inputs],
+                    [metas[tensor.name] for tensor in op.outputs],
+                    name=op.name,
+                    type=op.type,
+                    order=order,
+                    subgraphs=filter(None, bodies),
+                    flops=product(None, flops) if op.name in controlled else flops,
+                )
+            )
+
+        def tree(tensors: dict[str, Any]) -> Any:
+            return collections.OrderedDict(
+                (key, TensorMeta(None, None, name=key) if tensor is None else metas[tensor.name])
+                for key, tensor in tensors.items()
+            )
+
+        return GraphMeta(tree(inputs), tree(outputs), converted, constants=constants, name=name)
+
+    def _function(self, name: str) -> GraphMeta | None:
+        """The body of a function, or `None` where it calls itself."""
+        # TensorFlow has no public way from a FunctionDef to a graph that does not load the model.
+        from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
+
+        if name not in self.functions:
+            if self.depth == _MAX_CALL_DEPTH:
+                raise ReadError(f"its functions nest over {_MAX_CALL_DEPTH} deep")
+            self.functions[name] = None
+            try:
+                with self.graph.as_default():
+                    body = function_def_to_graph(self.library[name])
+            except (ValueError, KeyError, self.tf.errors.OpError) as error:
+                raise ReadError(f"TensorFlow cannot import its function {name}: {error}") from None
+            self.depth += 1
+            ends = by_name(body.inputs), by_name(body.outputs)
+            self.functions[name] = self.convert(body.get_operations(), *ends, name)
+            self.depth -= 1
+        return self.functions[name]
+
+
+def _callees(operation: Any) -> Iterator[str]:
+    yield operation.type
+    for _, value in sorted(operation.node_def.attr.items()):
+        yield from (function.name for function in (value.func, *value.list.func))
+
+
+def _meta(shape: Any, dtype: Any, name: str, const: bool) -> TensorMeta:
+    # A quantized type, such as qint8, is stored as the plain one.
+    plain = BY_NAME.get(dtype.base_dtype.name.removeprefix("q"))
+    return TensorMeta(
+        None if shape.rank is None else shape.as_list(), plain, name=name, const=const
+    )
