@@ -73,7 +73,8 @@ def test_a_format_is_one_function_and_one_entry(tmp_path, monkeypatch):
         return Contents([Stored(key, jm.TensorMeta((int(n),), "int8")) for key, n in lines])
 
     entry = registry.Format("lengths", ("*.len",), read_lengths, in_folder="*.len")
-    monkeypatch.setattr("jaxmeta._files.reading.FORMATS", [*registry.FORMATS, entry])
+    for module in ("choosing", "places.local"):
+        monkeypatch.setattr(f"jaxmeta._files.{module}.FORMATS", [*registry.FORMATS, entry])
     (tmp_path / "model.len").write_text("h.0.w 3\n")
     for path in (tmp_path / "model.len", tmp_path):
         assert not jm.diff({"h": [{"w": np.zeros(3, "int8")}]}, jm.read(path))

@@ -5,6 +5,7 @@ import http.server
 import json
 import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,13 +36,23 @@ def hub(tmp_path):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
-            parts = re.fullmatch(r"/(\w+/\w+)/resolve/\w+/([\w.-]+)", self.path)
-            if not parts or not (file := tmp_path / parts[1] / parts[2]).exists():
-                self.send_response(404)
-                self.send_header("X-Error-Code", "EntryNotFound")
-                self.send_header("Content-Length", "0")
-                return self.end_headers()
-            content = file.read_bytes()
+            listing = re.fullmatch(r"/api/models/(\w+/\w+)(?:/revision/([^?]+))?\??", self.path)
+            parts = listing or re.fullmatch(r"/(\w+/\w+)/resolve/([^/]+)/(.+)", self.path)
+            if not parts or (listing and parts[1] == "org/mirrored"):
+                return self.refuse(404, "EntryNotFound")
+            if parts[1] == "org/gated":
+                return self.refuse(403, "GatedRepo")
+            if not (file := tmp_path / parts[1]).exists():
+                return self.refuse(401, "RepoNotFound")
+            if parts[2] not in (None, "main", COMMIT, "refs%2Fpr%2F1"):
+                return self.refuse(404, "RevisionNotFound")
+            if listing:
+                files = [{"rfilename": str(x.relative_to(file))} for x in file.rglob("*.*")]
+                content = json.dumps({"id": parts[1], "sha": COMMIT, "siblings": files}).encode()
+            elif (file := file / parts[3]).exists():
+                content = file.read_bytes()
+            else:
+                return self.refuse(404, "EntryNotFound")
             asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             self.send_response(206 if asked else 200)
             self.send_header("ETag", hashlib.sha256(content).hexdigest())
@@ -57,6 +68,12 @@ def hub(tmp_path):
 
         do_GET = do_HEAD
 
+        def refuse(self, status, code):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
         def log_message(self, *_):
             pass
 
@@ -67,9 +84,8 @@ def hub(tmp_path):
         server.shutdown()
 
 
-def test_only_the_shards_that_are_needed_are_fetched_and_then_load_offline(
-    hub, run_python, tmp_path
-):
+@pytest.fixture
+def run(hub, run_python, tmp_path):
     def run(*calls, offline):
         return run_python(
             "-c",
@@ -83,6 +99,10 @@ def test_only_the_shards_that_are_needed_are_fetched_and_then_load_offline(
             NO_PROXY="127.0.0.1",
         ).splitlines()
 
+    return run
+
+
+def test_only_the_shards_that_are_needed_are_fetched_and_then_load_offline(hub, run):
     sharded, single = "hf://org/sharded", "hf://org/single"
     assert run((sharded, {"a": (2, 2)}), (sharded, B), (single, A | B), offline=False) == [
         "MismatchError 1 of 2 tensors does not match",
@@ -92,7 +112,7 @@ def test_only_the_shards_that_are_needed_are_fetched_and_then_load_offline(
     assert hub.downloads == ["model-00002-of-00002.safetensors", "model.safetensors"]
     calls = (
         (sharded, B),
-        (single, B),
+        (str(Path(single)), B),
         (f"{single}/model.safetensors", B),
         (sharded, A),
         (sharded, {}),
@@ -103,4 +123,30 @@ def test_only_the_shards_that_are_needed_are_fetched_and_then_load_offline(
     assert re.fullmatch(
         "ReadError .* model-00001-of-00002.safetensors is not in its cache", lacking
     )
-    assert absent.startswith("ReadError cannot read hf://org/other")
+    assert absent.startswith("ReadError cannot read hf://org/other: the hub is out of reach")
+
+
+def test_the_hub_follows_a_folders_rules_and_words_its_refusals(run, tmp_path):
+    jm.save(STORED, tmp_path / "org/parts/text/encoder", max_file_bytes=1)
+    jm.save(STORED, tmp_path / "org/mirrored", max_file_bytes=1)
+    np.savez(tmp_path / "org/parts/text/weights.npz", **STORED)
+    np.savez(tmp_path / "org/single/other.npz", b=STORED["a"])
+    stale = tmp_path / "org/single/model.safetensors.index.json"
+    stale.write_text(json.dumps({"weight_map": {"b": "gone.safetensors"}}))
+    outcomes = {
+        "models/org/single": "1.0",
+        "org/single@refs/pr/1": "1.0",
+        "org/mirrored": "1.0",
+        "org/parts@refs%2Fpr%2F1/text/encoder/": "1.0",
+        "org/parts/text/encoder/model.safetensors.index.json": "1.0",
+        "org/parts/text/weights.npz": "1.0",
+        "org/parts/text": "1.0",
+        "org/parts": "the folder holds no model",
+        "org/parts/txet": "no such file or folder",
+        "org/typo": "the hub has no such model",
+        "org/gated": "the model is gated",
+        "org/single@v9": "no revision 'v9'",
+    }
+    lines = run(*((f"hf://{address}", B) for address in outcomes), offline=False)
+    for line, outcome in zip(lines, outcomes.values(), strict=True):
+        assert outcome in line

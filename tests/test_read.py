@@ -1,10 +1,10 @@
 import json
 import pickle
 import struct
-import types
 import zipfile
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -138,7 +138,7 @@ ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
         ("m.npz", b"PK\3\4 cut short", "truncated"),
         ("m.json", b"[" * 10**5, "nests over"),
         ("m.json", b'{"model_type": "gpt2"}', "not jaxmeta's"),
-        ("m.pt", pickle.dumps(1), "never opened"),
+        ("m.pkl", pickle.dumps(1), "never opened"),
         ("m.txt", b"hello", "unknown format"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
@@ -153,7 +153,7 @@ def test_folders_and_paths_that_hold_no_one_model(tmp_path):
     for path, cause in [
         (tmp_path, "holds no"),
         (tmp_path / "x", "No such"),
-        ("gs://a/b", "local path"),
+        ("nowhere://a/b", "local path|remote"),
     ]:
         with pytest.raises(jm.ReadError, match=cause):
             jm.read(path)
@@ -211,22 +211,6 @@ def test_an_onnx_models_constants(tmp_path):
     assert not jm.diff({"conv": {"weight": ones(2, 3)}}, jm.read(tmp_path / "m.onnx"))
 
 
-def test_a_hub_model_is_read_from_its_headers(monkeypatch):
-    hub = pytest.importorskip("huggingface_hub")
-
-    def headers(repository, revision):
-        if (repository, revision) != ("org/model", "v2"):
-            raise hub.errors.NotASafetensorsRepoError("not there")
-        tensors = {"h.0.w": hub.utils.TensorInfo("BF16", [2, 3], (0, 12))}
-        return types.SimpleNamespace(files_metadata={"f": types.SimpleNamespace(tensors=tensors)})
-
-    monkeypatch.setattr(hub, "get_safetensors_metadata", headers)
-    for path in ("hf://org/model@v2", Path("hf://org/model@v2")):
-        assert jm.read(path)["h/0/w"] == TensorMeta((2, 3), "bf16", name="h.0.w")
-    with pytest.raises(jm.ReadError, match="hf://org/other: .*not there"):
-        jm.read("hf://org/other")
-
-
 def test_third_party_files(third_party):
     folder, expected = third_party
     for name in ("numpy/test.npy", "numpy/test.npz", "safetensors/jfk-codes.safetensors"):
@@ -234,3 +218,54 @@ def test_third_party_files(third_party):
         assert [meta for _, meta in jm.read(folder / name).items()] == [
             TensorMeta(entry["shape"], entry["dtype"], name=entry.get("name")) for entry in listed
         ]
+
+
+def test_each_array_that_was_saved_to_one_npy_is_seen(tmp_path):
+    arrays = [ones(2), np.array(["text"]), np.arange(6, dtype="int8").reshape(2, 3).T]
+    with (tmp_path / "x.npy").open("wb") as file:
+        for array in arrays:
+            np.save(file, array)
+    assert not jm.diff(arrays, jm.read(tmp_path / "x.npy"))
+    loaded = jm.load({"2": arrays[2]}, tmp_path / "x.npy", subset=True)
+    assert np.array_equal(loaded["2"], arrays[2])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model-0000{}-of-000002.safetensors",
+        "model-{}-of-2.safetensors",
+        "model.safetensors-0000{}-of-00002.safetensors",
+        "unet-0000{}-of-00002.fp16.SAFETENSORS",
+        "part_{}_of_2.safetensors",
+    ],
+)
+def test_shards_are_known_by_any_of_their_usual_names(tmp_path, name):
+    save_file({"b": ones(1)}, tmp_path / name.format(2))
+    with pytest.raises(jm.ReadError, match=f"{name.format(1)} is missing"):
+        jm.read(tmp_path)
+    save_file({"a": ones(1)}, tmp_path / name.format(1))
+    assert list(jm.read(tmp_path)) == ["a", "b"]
+
+
+def test_a_single_file_beats_a_stale_index_and_not_a_whole_one(sharded):
+    save_file({"new": ones(1)}, sharded.with_name("model.safetensors"))
+    with pytest.raises(jm.ReadError, match="model.safetensors, model.safetensors.index.json"):
+        jm.read(sharded.parent)
+    sharded.with_name("model-00002-of-00002.safetensors").unlink()
+    assert list(jm.read(sharded.parent)) == ["new"]
+
+
+def test_the_index_says_which_of_two_tensors_counts(sharded):
+    for number, size in ((1, 5), (2, 7)):
+        tensors = {"h.0.w": ones(size), "h.1.w": ones(size)}
+        save_file(tensors, sharded.with_name(f"model-0000{number}-of-00002.safetensors"))
+    assert [x.size for x in jax.tree.leaves(jm.load(jm.read(sharded), sharded))] == [5, 7]
+    sharded.unlink()
+    with pytest.raises(jm.ReadError, match="is in both"):
+        jm.read(sharded.parent)
+
+
+def test_a_suffix_in_capitals_is_found_in_a_folder(tmp_path):
+    save_file({"w": ones(1)}, tmp_path / "M.SAFETENSORS")
+    assert list(jm.read(tmp_path)) == ["w"]

@@ -25,12 +25,24 @@ from .raw import RawTensor, SeenFile
 from .stored import Contents, Options, ReadPart, Stored
 
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit
+MAX_ARRAYS = 10**6
 
 
 def read_npy(path: Path, _: Options) -> Contents:
+    """Several calls of `np.save` on one open file make a list."""
+    entries, seen, size, start = [], SeenFile(path), path.stat().st_size, 0
     with path.open("rb") as file:
-        meta, data = _read_header(file, path.stat().st_size, SeenFile(path))
-    return Contents([Stored("", meta, data)], as_tree(meta))
+        while not entries or file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+            if len(entries) == MAX_ARRAYS:
+                raise ReadError(f"it holds over {MAX_ARRAYS:,} arrays, which is the limit")
+            file.seek(start)
+            meta, data, length = _read_header(file, size - start, seen)
+            data = data and data._replace(offset=start + data.offset)
+            entries.append(Stored(str(len(entries)), meta, data))
+            start = file.seek(start + length)
+    if len(entries) == 1:
+        return Contents([entries[0]._replace(key="")], as_tree(meta))
+    return Contents(entries)
 
 
 def read_npz(path: Path, _: Options) -> Contents:
@@ -43,7 +55,7 @@ def read_npz(path: Path, _: Options) -> Contents:
                 if key in entries:
                     raise ReadError(f"it holds {key!r} twice")
                 with locating(key), archive.open(member) as file:
-                    meta, raw = _read_header(file, member.file_size, shared.file)
+                    meta, raw, _length = _read_header(file, member.file_size, shared.file)
                 data = None if raw is None else _Member(shared, member, raw)
                 entries[key] = Stored(key, altered(meta, name=key), data)
         if archive.infolist() and not entries:
@@ -100,7 +112,10 @@ class _Member(NamedTuple):
             yield read
 
 
-def _read_header(file: IO[bytes], size: int, seen: SeenFile) -> tuple[TensorMeta, RawTensor | None]:
+def _read_header(
+    file: IO[bytes], size: int, seen: SeenFile
+) -> tuple[TensorMeta, RawTensor | None, int]:
+    """The meta, the data, and the bytes up to the array's end. A pickle is taken to have all."""
     # NumPy would read as much as the header claims before it applied its limit.
     head = file.read(12 + MAX_HEADER_BYTES)
     # NumPy saves float8_e5m2 under a name that it cannot read back.
@@ -127,10 +142,11 @@ def _read_header(file: IO[bytes], size: int, seen: SeenFile) -> tuple[TensorMeta
         raise ReadError(
             f"it is truncated: its header calls for {needed:,} bytes, and {held:,} follow"
         )
+    length = size if stored.hasobject else start.tell() + needed
     try:
         meta = TensorMeta(shape, as_dtype(stored))
     except MetaError:
         # Objects are never unpickled, and NumPy saves bfloat16 and its kind as nameless bytes.
-        return TensorMeta(shape, None), None
+        return TensorMeta(shape, None), None, length
     data = RawTensor(seen, start.tell(), shape, stored, is_column_major)
-    return meta, None if meta.dtype is STRING else data
+    return meta, None if meta.dtype is STRING else data, length

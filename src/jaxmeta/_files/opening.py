@@ -26,17 +26,6 @@ def reading(path: Any) -> Iterator[None]:
         raise named from (error.__cause__ if isinstance(error, MetaError) else error)
 
 
-def visible_names(folder: Path, pattern: str) -> list[str]:
-    # macOS leaves a hidden shadow of each file on other systems' disks.
-    return sorted(file.name for file in folder.glob(pattern) if file.name[0] != ".")
-
-
-def only_one(names: list[str]) -> str:
-    if len(names) > 1:
-        raise ReadError(f"it holds {len(names)} models; name one, such as {names[0]}")
-    return names[0]
-
-
 def as_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"a path is a str or a Path, found {type(path).__name__}")

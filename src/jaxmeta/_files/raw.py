@@ -72,7 +72,7 @@ class RawTensor(NamedTuple):
             for start, row in zip(starts, rows, strict=False):
                 first, skipped = divmod(start * bits, 8)
                 packed = row if bits >= 8 else np.empty(-(-(skipped + length * bits) // 8), "u1")
-                _read_exactly(stream, self.offset + first, packed)
+                read_exactly(stream, self.offset + first, packed)
                 if bits < 8:
                     row[:] = unpack_bits(packed, bits, length, skipped)
             if out.dtype == bool:
@@ -94,7 +94,7 @@ def runs_in(shape: tuple[int, ...], box: Box) -> tuple[Iterator[int], int]:
     return map(sum, itertools.product(*outer, [low * step])), (high - low) * step
 
 
-def _read_exactly(stream: Any, offset: int, out: HostArray) -> None:
+def read_exactly(stream: Any, offset: int, out: HostArray) -> None:
     stream.seek(offset)
     rest = memoryview(out.data)
     while rest:

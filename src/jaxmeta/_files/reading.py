@@ -1,20 +1,21 @@
-"""`read` and `read_graph`: telling a path's format, and handing it to that format's reader."""
+"""`read` and `read_graph`: from a path to its place, and to the model that is there."""
 
 import os
 import re
-from pathlib import Path
 
 from .._meta.errors import ReadError
 from .._meta.graph import GraphMeta
-from .._meta.paths import matches
 from .._meta.tree import TreeMeta
-from .opening import as_path, only_one, reading, require_file, visible_names
-from .registry import FORMATS, Format
+from .choosing import read_folder
+from .opening import as_path, reading
+from .places import hub, remote
+from .places.folder import Folder, OutOfReachError
+from .places.local import LocalFolder
+from .shards import read_with_shards
 from .stored import Contents, Options
 
-_PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
 # `Path` turns the two slashes into one.
-_URL = re.compile(r"(\w+)://?(.*)", re.DOTALL)
+_HUB = re.compile(r"hf://?(.*)", re.DOTALL)
 _NO_OPTIONS = Options()
 
 
@@ -22,8 +23,9 @@ def read(path: str | os.PathLike[str]) -> TreeMeta:
     """The metas of a checkpoint's tensors, without its weights.
 
     Args:
-        path: safetensors (a file, an index, a folder or `hf://org/model`), Orbax (an item, a step
-            or a manager's root), `.npy`, `.npz`, a graph's constants or jaxmeta's JSON.
+        path: A file, an index of shards or a folder, here, at `hf://org/model` or at an fsspec URL.
+            The formats are safetensors, Orbax, PyTorch, GGUF, Flax's msgpack, `.npy`, `.npz`, a
+            graph's constants and jaxmeta's JSON.
 
     Returns:
         A `TreeMeta`. Dots in a name part its path, and `name` keeps the file's spelling.
@@ -76,50 +78,24 @@ def whole_contents(path: str | os.PathLike[str], options: Options = _NO_OPTIONS)
 
 
 def contents_of(path: str | os.PathLike[str], options: Options = _NO_OPTIONS) -> Contents:
-    place = as_path(path)
+    place, text = as_path(path), os.fspath(path)
     with reading(path):
-        url = _URL.fullmatch(os.fspath(path))
-        for format in FORMATS if url else ():
-            if url and format.read_url and format.scheme == url[1]:
-                _require_options(format, options)
-                return format.read_url(url[2], options)
-        if "://" in os.fspath(path) or "\0" in str(place):
-            urls = " or ".join(format.label for format in FORMATS if format.scheme)
-            raise ReadError(f"expected a local path, or {urls}")
-        return _read_folder(place, options) if place.is_dir() else _read_file(place, options)
-
-
-def _require_options(format: Format | None, options: Options) -> None:
-    if options.signature is not None and not (format and format.has_signatures):
-        raise ReadError("only a SavedModel has signatures")
-
-
-def _read_folder(folder: Path, options: Options) -> Contents:
-    for format in FORMATS:
-        if options.signature is not None and not format.has_signatures:
-            continue
-        if format.read_folder and (contents := format.read_folder(folder, options)) is not None:
-            return contents
-        if format.in_folder and (names := visible_names(folder, format.in_folder)):
-            file = folder / only_one(names)
-            with reading(file):
-                return _read_file(file, options)
-    _require_options(None, options)
-    labels = (format.label for format in FORMATS if format.read_folder or format.in_folder)
-    raise ReadError(f"the folder holds no model; expected {', '.join(labels)}")
-
-
-def _read_file(file: Path, options: Options) -> Contents:
-    name = file.name.lower()
-    format = next((f for f in FORMATS if any(matches(glob, name) for glob in f.names)), None)
-    if format is None:
-        require_file(file)
-        with file.open("rb") as stream:
-            start = stream.read(64)
-        format = next((f for f in FORMATS if f.is_start and f.is_start(start)), None)
-    require_file(file, format.max_bytes if format else None)
-    _require_options(format, options)
-    if format and format.read_file:
-        return format.read_file(file, options)
-    pickled = "it may be a pickle, which is never opened; " if name.endswith(_PICKLES) else ""
-    raise ReadError(f"unknown format: {pickled}expected {', '.join(f.label for f in FORMATS)}")
+        if "\0" in text:
+            raise ReadError("a path cannot hold a null character")
+        folder: Folder
+        if address := _HUB.fullmatch(text):
+            folder, name = hub.locate(address[1])
+        elif "://" in text:
+            folder, name = remote.locate(text)
+        elif place.is_dir():
+            folder, name = LocalFolder(place), None
+        else:
+            folder, name = LocalFolder(place.parent), place.name
+        try:
+            return (
+                read_folder(folder, options)
+                if name is None
+                else read_with_shards(folder, name, options)
+            )
+        except OutOfReachError as error:
+            raise ReadError(str(error)) from None

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from . import hub, numpy, orbax, safetensors
+from . import numpy, safetensors
 from .json import file as json_file
 from .json.schema import MAX_LENGTH
 from .onnx import model as onnx
+from .orbax import folders as orbax
 from .stored import Contents, Options
 from .tensorflow import files as tensorflow
 
@@ -17,17 +18,18 @@ _MAX_PROTOBUF_BYTES = 2**31 - 1
 class Format(NamedTuple):
     """`names` are globs of a file's name in lower case, which `read_file` then takes.
 
-    A folder goes to `read_folder`, which may pass with `None`, or stands for its one file that
-    matches `in_folder`. What follows `scheme://` goes to `read_url`.
+    A folder goes to `read_folder`, which may pass with `None`, or stands for its one model among
+    the files that match `in_folder` and their indexes. One with the `usual_name` comes first. The
+    reader of a format that `reads_its_set` is given just one of a model's numbered files.
     """
 
     label: str
     names: tuple[str, ...] = ()
     read_file: Callable[[Path, Options], Contents] | None = None
-    in_folder: str | None = None
+    in_folder: str | tuple[str, ...] | None = None
+    usual_name: str | None = None
+    reads_its_set: bool = False
     read_folder: Callable[[Path, Options], Contents | None] | None = None
-    scheme: str | None = None
-    read_url: Callable[[str, Options], Contents] | None = None
     max_bytes: int | None = None
     has_signatures: bool = False
     # Whether a file whose name tells nothing is of this format, by its first 64 bytes.
@@ -39,9 +41,9 @@ FORMATS = [
         "safetensors",
         ("*.safetensors",),
         safetensors.read_file,
-        read_folder=safetensors.read_folder,
+        in_folder="*.safetensors",
+        usual_name=safetensors.SINGLE,
     ),
-    Format("hf://org/model", scheme="hf", read_url=hub.read_url),
     Format("Orbax", read_folder=orbax.read_folder),
     Format(
         "a SavedModel",

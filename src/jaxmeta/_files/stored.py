@@ -38,11 +38,13 @@ class Contents(NamedTuple):
     """A file's tensors. `structure` is for a format that has more of it than their keys tell.
 
     `out_of_reach` says, by key, why a tensor that is known to exist cannot even be described.
+    An index has only a `weight_map`, which gives the file beside it that holds each tensor.
     """
 
     stored: Sequence[Stored]
     structure: TreeMeta | GraphMeta | None = None
     out_of_reach: Mapping[str, str] = MappingProxyType({})
+    weight_map: Mapping[str, str] | None = None
 
     @classmethod
     def described(cls, structure: TreeMeta | GraphMeta) -> "Contents":
@@ -60,3 +62,4 @@ class Options(NamedTuple):
 
     signature: str | None = None
     progress: Callable[[Sequence[str]], Iterable[str]] = iter
+    wants_data: bool = False

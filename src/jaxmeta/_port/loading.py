@@ -17,7 +17,7 @@ from .._build.resolving import library_of, resolve
 from .._build.shards import Assembly, aligned
 from .._files.opening import reading
 from .._files.reading import contents_of
-from .._files.stored import Stored
+from .._files.stored import Options, Stored
 from .._meta.dtypes import traits
 from .._meta.errors import MetaError, ReadError, located, locating
 from .._meta.placement import find_device
@@ -75,8 +75,7 @@ def load(
     Args:
         metas: The model: a meta, or a tree of metas and arrays. Named and unknown dims, and an
             unknown dtype, are taken from the file.
-        source: safetensors (a file, an index, a folder or `hf://org/model`), `.npy`, `.npz`, or a
-            tree or mapping of JAX, NumPy or PyTorch arrays.
+        source: Any path that `read` takes, or a tree or mapping of JAX, NumPy or PyTorch arrays.
         rules: How the stored tensors relate to the model's. A tensor that no `Rule` matches is
             looked for under its own path.
         subset: Whether stored tensors may go unused, without a rule that leaves them out.
@@ -128,7 +127,7 @@ class _Loader:
     def plan(self, metas: Any, source: Any, rules: Iterable[Rule], *, subset: bool) -> None:
         parsed = parsed_rules(rules)
         if isinstance(source, str | os.PathLike):
-            entries, _, out_of_reach = contents_of(source)
+            entries, _, out_of_reach, _ = contents_of(source, Options(wants_data=True))
         else:
             entries, out_of_reach = entries_in(source), {}
         self.flat = view_with_numbers(metas, entries)
@@ -142,6 +141,7 @@ class _Loader:
         for entry in used:
             if entry.data is None:
                 _refuse_description(source, entry)
+        self.is_remote = any(getattr(entry.data, "is_remote", False) for entry in used)
         targets = self._targets()
         require_room(targets)
         self.assemblies = [target and Assembly(target) for target in targets]
@@ -175,9 +175,8 @@ class _Loader:
             lambda at: metas[at].dtype.itemsize,
         )
         in_transit: list[Any] = []
-        with working(
-            "loading", sum(x.nbytes for parts in sets for x in parts), progress
-        ) as workers:
+        nbytes = sum(x.nbytes for parts in sets for x in parts)
+        with working("loading", nbytes, progress, is_remote=self.is_remote) as workers:
             for wave in in_waves(sets):
                 for part in wave:
                     self._allocate(part, metas[part.position].dtype)
@@ -257,6 +256,4 @@ def _refuse_description(source: Any, entry: Stored) -> None:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source is a path or arrays, and only describes {entry.key!r}")
     with reading(source):
-        raise ReadError(
-            f"{entry.key!r} can be described but not loaded; load takes safetensors, .npy and .npz"
-        )
+        raise ReadError(f"it describes {entry.key!r}, and holds no values for it")

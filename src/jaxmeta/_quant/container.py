@@ -127,7 +127,7 @@ class Quantized:
         )
         blocks = {rank + axis: size for axis, size in scheme.blocks if axis >= -rank}
         axes = list(blocks) or [axis for axis in range(rank) if axis - rank not in scheme.shared]
-        if point.shape and (missing := len(scale.shape) - len(point.shape)):
+        if point.shape and (missing := len(scale.shape or ()) - len(point.shape)):
             point = _spread(point, scale, missing)
         sizes = tuple(blocks.values())
         # Not through the constructor, which refuses the scales of 0 that `zeros` gives.

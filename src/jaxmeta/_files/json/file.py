@@ -1,4 +1,4 @@
-"""A `.json` file, which is jaxmeta's own or an index of safetensors."""
+"""A `.json` file, which is jaxmeta's own or an index of shards."""
 
 from pathlib import Path
 
@@ -6,16 +6,16 @@ from ..._meta.errors import ReadError
 from ..._meta.graph import GraphMeta
 from ..._meta.tensor import TensorMeta
 from ..._meta.tree import TreeMeta, as_tree
-from ..safetensors import read_index
+from ..shards import weight_map_of
 from ..stored import Contents, Options
 from .parsing import parse_file
 from .reader import from_document
 
 
-def read_file(file: Path, options: Options) -> Contents:
+def read_file(file: Path, _: Options) -> Contents:
     document = parse_file(file)
     if isinstance(document, dict) and "weight_map" in document:
-        return read_index(file.parent, document, options)
+        return Contents([], weight_map=weight_map_of(document))
     value = from_document(document)
     if not isinstance(value, TensorMeta | TreeMeta | GraphMeta):
         raise ReadError(f"it holds a lone {type(value).__name__}, which from_json reads")

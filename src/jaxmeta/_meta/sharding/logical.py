@@ -37,7 +37,9 @@ class Table:
     ) -> Translation:
         """`names` has each dim's names, of which the `literal` ones are mesh axes already."""
         slots = [(dim, name) for dim, entry in enumerate(names) for name in entry]
-        given = {slot: slot[1:] for slot in slots if slot[1] in literal}
+        given: dict[tuple[int, str], tuple[str, ...]] = {
+            slot: slot[1:] for slot in slots if slot[1] in literal
+        }
         for rank, (spellings, axes) in enumerate([*self.pairs, *_as_pairs(fallback)]):
             waiting = [slot for slot in slots if slot[1] in spellings and slot not in given]
             is_free = {axis for taken in given.values() for axis in taken}.isdisjoint(axes)

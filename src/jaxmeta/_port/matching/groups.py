@@ -65,15 +65,15 @@ class Assignment:
         for position, (path, key) in enumerate(zip(flat.paths, own_keys, strict=True)):
             unboxed = flat.unboxed.get(path)
             if not self._assign(position, path, unboxed):
-                carried = {"path": self._own_name(path, unboxed)}
+                carried = {"path": self._own_name(path)}
                 self.groups.append(Group(_OWN_PATH, carried, {(0, ()): position}, own_key=key))
 
-    def _own_name(self, path: str, unboxed: str | None) -> str:
+    def _own_name(self, path: str) -> str:
         """The path, or the one that it has in a file whose tensors were boxed otherwise."""
         stored = self._catalog.by_path if self._catalog else {}
         if not stored or as_path(path) in stored:
             return path
-        other = f"{path}/value" if unboxed is None else unboxed
+        other = path.removesuffix("/value") if path.endswith("/value") else f"{path}/value"
         return other if as_path(other) in stored and other not in self._paths else path
 
     def _in_either_spelling(

@@ -59,9 +59,12 @@ class Workers:
 
 
 @contextlib.contextmanager
-def working(label: str, nbytes: int, progress: bool | None) -> Iterator[Workers]:
+def working(
+    label: str, nbytes: int, progress: bool | None, *, is_remote: bool = False
+) -> Iterator[Workers]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = min(max(cores or 1, 2), MAX_THREADS)
+    # Threads that wait for a store need no core.
+    count = MAX_THREADS if is_remote else min(max(cores or 1, 2), MAX_THREADS)
     with (
         contextlib.closing(_Bar(label, nbytes, progress)) as bar,
         concurrent.futures.ThreadPoolExecutor(count, "jaxmeta") as pool,

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ..._files.json.parsing import parse_file
 from ..._files.opening import as_path
-from ..._files.safetensors import INDEX, SINGLE, weight_map_of
+from ..._files.safetensors import INDEX, SINGLE
+from ..._files.shards import SAVING, weight_map_of
 from ..._meta.errors import ExistsError, MetaError, WriteError, printable
 from .layout import File, index_of
 
@@ -30,7 +31,7 @@ class Destination:
             # It stands for the folder's model, as the index does, so it replaces that.
             self.path, self.is_file = self.path.parent, False
         self.folder = self.path.parent if self.is_file else self.path
-        self._prefix = f".{self.path.name[:100] if self.is_file else 'model'}.saving-"
+        self._prefix = f".{self.path.name[:100]}.saving-" if self.is_file else SAVING
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""Where files are: on a disk, on the Hugging Face hub, or behind an fsspec URL."""
