@@ -1,4 +1,4 @@
-"""trace and read_graph beside JAX's and ONNX's own work: python benchmarks/graphs.py"""
+"""trace, read_graph, read and load beside JAX's and ONNX's own work: python benchmarks/graphs.py"""
 
 import functools
 import gc
@@ -8,10 +8,19 @@ import tempfile
 from pathlib import Path
 
 import jax
+import numpy as np
 import onnx
-from harness import in_fresh_processes, print_machine, race, report, report_growth, seconds
+from harness import (
+    in_fresh_processes,
+    peak_memory,
+    print_machine,
+    race,
+    report,
+    report_growth,
+    seconds,
+)
 from huggingface_hub import hf_hub_download
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import jaxmeta as jm
 
@@ -52,6 +61,56 @@ def race_onnx(case, path):
     return times["jaxmeta"]
 
 
+def save_weights(path, is_external, count=64, width=1024):
+    weights = [
+        numpy_helper.from_array(np.full((width, width), i, np.float32), f"w{i}")
+        for i in range(count)
+    ]
+    nodes = [helper.make_node("MatMul", [f"t{i}", f"w{i}"], [f"t{i + 1}"]) for i in range(count)]
+    ends = [[helper.make_tensor_value_info(f"t{i}", 1, ["batch", width])] for i in (0, count)]
+    model = helper.make_model(helper.make_graph(nodes, "dense", *ends, weights))
+    onnx.save(model, path, save_as_external_data=is_external)
+
+
+def onnx_listing(path):
+    tensors = onnx.load(path, load_external_data=False).graph.initializer
+    return {tensor.name: (tuple(tensor.dims), tensor.data_type) for tensor in tensors}
+
+
+def onnx_arrays(path):
+    tensors = onnx.load(path).graph.initializer
+    return {tensor.name: jax.device_put(numpy_helper.to_array(tensor)) for tensor in tensors}
+
+
+WEIGHT_WAYS = {
+    "read": {"jaxmeta": jm.read, "onnx": onnx_listing},
+    "load": {"jaxmeta": lambda path: jm.load(jm.read(path), path), "onnx": onnx_arrays},
+}
+
+
+def first_call(case, way):
+    verb, path = json.loads(case)
+    jax.block_until_ready(jax.device_put(0))
+    # ONNX builds its table of operators on first use, whatever the model's size.
+    onnx.defs.has("MatMul")
+    gc.collect()
+    # The peak so far is forgotten.
+    Path("/proc/self/clear_refs").write_text("5")
+    before, call = peak_memory(), WEIGHT_WAYS[verb][way]
+    elapsed = seconds(lambda: jax.block_until_ready(call(path)))
+    print(json.dumps({"seconds": elapsed, "memory": peak_memory() - before}))
+
+
+def race_weights(label, path):
+    nbytes = jm.read(path).nbytes
+    for verb, ways in WEIGHT_WAYS.items():
+        runs = in_fresh_processes(__file__, json.dumps([verb, str(path)]), list(ways))
+        times = {way: run["seconds"] for way, run in runs.items()}
+        report(f"{verb} of {nbytes / 2**20:.0f} MiB of {label} ONNX weights", times)
+        peaks = (f"{way} {run['memory'] / nbytes:.2f}×" for way, run in runs.items())
+        print(f"  rise in peak memory, over the weights' bytes: {', '.join(peaks)}", flush=True)
+
+
 def main():
     print_machine()
     first = in_fresh_processes(__file__, "trace", ["jaxmeta", "make_jaxpr"])
@@ -69,6 +128,16 @@ def main():
             times[count] = race_onnx(f"{count:,} operations with no weights", path)
     report_growth("read_graph: time per operation", {n: times[n] for n in COUNTS})
 
+    for label in ("embedded", "external"):
+        with tempfile.TemporaryDirectory() as folder:
+            save_weights(Path(folder, "dense.onnx"), is_external=label == "external")
+            race_weights(label, Path(folder, "dense.onnx"))
+
 
 if __name__ == "__main__":
-    first_trace(sys.argv[2]) if len(sys.argv) == 3 else main()
+    if len(sys.argv) != 3:
+        main()
+    elif sys.argv[1] == "trace":
+        first_trace(sys.argv[2])
+    else:
+        first_call(*sys.argv[1:])

@@ -206,7 +206,9 @@ def test_third_party_files(third_party):
         graph = jm.read_graph(folder / name)
         assert_as_listed(graph.inputs, entry["inputs"])
         assert_as_listed(graph.outputs, entry["outputs"])
-        assert_as_listed(graph.constants, entry["initializers"])
+        initializers, stored = entry["initializers"], jm.read(folder / name)
+        by_name = {meta.name: meta for _, meta in stored.items()}
+        assert_as_listed({x["name"]: by_name[x["name"]] for x in initializers}, initializers)
         assert [op.type for op in graph.operations] == entry["ops"]
         assert sum(len(op.subgraphs) for op in graph.operations) == entry["subgraph_count"]
         for use in (use for use in entry["quant"] if "scale" in use):
@@ -279,3 +281,18 @@ def test_flops_of_a_models_own_functions(read):
     {header} Dense (x, w) => (y) {{ h = MatMul(x, w) y = Relu(h) }}
     {header} Twice (x, w) => (y) {{ h = own.Dense(x, w) y = own.Dense(h, w) }}""")
     assert [(op.type, op.flops) for op in read(model).operations] == [("Twice", "36*b"), ("If", 54)]
+
+
+@pytest.mark.parametrize("unknown", [-1, "-1", "None", "?", "unknown"])
+def test_a_placeholder_is_an_unknown_dim_and_gives_no_size(read, unknown):
+    x = helper.make_tensor_value_info("x", 1, [unknown, unknown, 4])
+    rows = helper.make_tensor_sequence_value_info("rows", 1, [unknown, unknown, 4])
+    nodes = [
+        helper.make_node("Flatten", ["x"], ["flat"], axis=2),
+        helper.make_node("SequenceAt", ["rows", "at"], ["row"]),
+        helper.make_node("Flatten", ["row"], ["flat_row"], axis=2),
+    ]
+    at = helper.make_tensor_value_info("at", 7, [])
+    graph = read(helper.make_model(helper.make_graph(nodes, "g", [x, rows, at], [])))
+    assert graph.tensor("flat").shape == graph.tensor("flat_row").shape == (None, 4)
+    assert not jm.diff(graph.inputs["x"], np.zeros((2, 3, 4), np.float32))

@@ -93,9 +93,11 @@ def _with_progress(shards: Sequence[str]) -> Iterable[str]:
     return track(shards, "reading shards", console=Console(stderr=True), transient=True)
 
 
-def _read(path: str, signature: str | None = None) -> tuple[TreeMeta, GraphMeta | None]:
+def _read(
+    path: str, signature: str | None = None, *, needs_graph: bool = False
+) -> tuple[TreeMeta, GraphMeta | None]:
     with reading(path):
-        contents = whole_contents(path, Options(signature, _with_progress))
+        contents = whole_contents(path, Options(signature, _with_progress, needs_graph=needs_graph))
         graph = contents.structure if isinstance(contents.structure, GraphMeta) else None
         return contents.tree(), graph
 
@@ -105,7 +107,7 @@ def _show(options: argparse.Namespace) -> tuple[str, int]:
         raise MetaError("--fsdp splits tensors, so it does not go with --ops")
     if options.json and options.depth is not None:
         raise MetaError("--depth folds a table, so it does not go with --json")
-    tree, graph = _read(options.path, options.signature)
+    tree, graph = _read(options.path, options.signature, needs_graph=options.ops)
     if options.ops and graph is None:
         raise MetaError(f"--ops needs a graph, and {options.path} holds only tensors")
     shown = graph if graph and (options.ops or options.json) else tree
@@ -115,8 +117,6 @@ def _show(options: argparse.Namespace) -> tuple[str, int]:
         return to_json(shown).rstrip(), SAME
     lines = []
     if graph:
-        if not options.ops and any(meta.quant for _, meta in graph.constants.items()):
-            _warn("the totals count a scale twice: with its quantized tensor, and as a constant")
         for label, ends in (("input", graph.inputs), ("output", graph.outputs)):
             lines += [
                 f"{label} {meta.replace(name=path or meta.name)}" for path, meta in ends.items()

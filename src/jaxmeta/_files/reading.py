@@ -60,7 +60,7 @@ def read_graph(path: str | os.PathLike[str], *, signature: str | None = None) ->
     'sin'
     """
     with reading(path):
-        graph = whole_contents(path, Options(signature)).structure
+        graph = whole_contents(path, Options(signature, needs_graph=True)).structure
         if not isinstance(graph, GraphMeta):
             raise ReadError("it holds tensors, and no graph")
     return graph

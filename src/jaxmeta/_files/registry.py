@@ -46,6 +46,7 @@ FORMATS = [
         (tensorflow.SAVED_MODEL,),
         tensorflow.read_saved_model,
         in_folder=tensorflow.SAVED_MODEL,
+        read_folder=tensorflow.read_versions,
         max_bytes=_MAX_PROTOBUF_BYTES,
         has_signatures=True,
     ),

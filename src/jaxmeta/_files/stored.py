@@ -56,7 +56,11 @@ class Contents(NamedTuple):
 
 
 class Options(NamedTuple):
-    """What a caller may ask of a format. `progress` goes through the names of a model's files."""
+    """What a caller may ask of a format. `progress` goes through the names of a model's files.
+
+    With `needs_graph`, a format whose tensors can be listed without its graph says why it has none.
+    """
 
     signature: str | None = None
     progress: Callable[[Sequence[str]], Iterable[str]] = iter
+    needs_graph: bool = False

@@ -2,12 +2,11 @@
 
 import collections
 import contextlib
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..._meta.dtypes import BY_NAME, BY_ONNX
+from ..._meta.dtypes import BY_ONNX
 from ..._meta.errors import ReadError, import_extra
 from ..._meta.flops import total
 from ..._meta.graph import GraphMeta, OperationMeta
@@ -15,61 +14,49 @@ from ..._meta.naming import Namer
 from ..._meta.shapes import Dim
 from ..._meta.tensor import TensorMeta
 from ..._meta.value import altered, assemble
+from ..protos.skimming import Skimmed
 from ..stored import Contents, Options
-from .dim_names import dims_for
+from .dim_names import clear_placeholders, dims_for
 from .flops import flops_of
 from .functions import Functions
-from .nodes import nodes_of, require_text, subgraphs_of
-from .scales import Scope, with_quantization
+from .nodes import nodes_of, subgraphs_of
+from .scales import Scope, counted_with, with_quantization
+from .tensors import SCHEMA, Values, meta_of_tensor
+from .weights import Weight, weights_in
 
-# Inference reads the values of small tensors only: shapes, axes and the like.
-_LARGEST_KEPT = 1024
-_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 _UNKNOWN = TensorMeta(None, None)
 
 
 def read_file(path: Path, _: Options) -> Contents:
     onnx = import_extra("onnx", "onnx")
-    from google.protobuf.message import DecodeError
-
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError:
-        raise ReadError("it is truncated, or is no ONNX model") from None
+    skimmed = Skimmed(path, SCHEMA)
+    model = skimmed.parse_into(onnx.ModelProto(), "model", "ONNX model")
     # A cut between two fields still decodes, but the operator sets come after the graph.
     if not model.HasField("graph") or (model.ir_version >= 3 and not model.opset_import):
         raise ReadError("it is truncated, or is no ONNX model: it lacks a graph or operator sets")
 
-    scope = _scope_of(model)
-    scopes = list(scope.walk())
-    spellings = [
-        dim.dim_param
-        for each in scopes
-        for value in (*each.graph.input, *each.graph.output, *each.graph.value_info)
-        for dim in value.type.tensor_type.shape.dim
-    ]
-    require_text(spellings)
+    values = Values(skimmed)
+    scope = _scope_of(model, values)
+    scopes, weights = list(scope.walk()), weights_in(model, scope)
+    graphs = (each.graph for each in scopes)
+    typed = [listed for g in graphs for listed in (g.input, g.output, g.value_info)]
+    typed += [function.value_info for function in model.functions]
+    dims = dims_for(clear_placeholders(value for listed in typed for value in listed))
     # Inference gives up at an operator of a domain that the model has not imported.
     domains = {node.domain for each in scopes for node in each.nodes}
     for domain in sorted(domains - {"", *(entry.domain for entry in model.opset_import)}):
         model.opset_import.add(domain=domain, version=1)
-    # Inference copies the whole model twice, so it gets none of the weights.
-    for each in scopes:
-        for tensor in each.graph.initializer:
-            if math.prod(tensor.dims) > _LARGEST_KEPT:
-                for field in _DATA_FIELDS:
-                    tensor.ClearField(field)
-    functions = Functions(model)
-    types, opened = _Types(dims_for(spellings), functions), None
+    functions, opened = Functions(model), None
     if (copy := functions.opened_in(model)) is not None:
-        copy_scope = _scope_of(copy)
-        opened = types.graph(_inferred(copy), copy_scope, {}, None)
-    return Contents.described(types.graph(_inferred(model), scope, {}, opened))
+        copy_scope = _scope_of(copy, values)
+        opened = _Types(dims, functions, {}).graph(_inferred(copy), copy_scope, {}, None)
+    graph = _Types(dims, functions, weights).graph(_inferred(model), scope, {}, opened)
+    return Contents([weight.entry for listed in weights.values() for weight in listed], graph)
 
 
-def _scope_of(model: Any) -> Scope:
+def _scope_of(model: Any, values: Values) -> Scope:
     versions = (x.version for x in model.opset_import if x.domain in ("", "ai.onnx"))
-    return Scope(model.graph, nodes_of(model.graph), None, max(versions, default=1))
+    return Scope(model.graph, nodes_of(model.graph), None, max(versions, default=1), values)
 
 
 def _inferred(model: Any) -> Any:
@@ -84,8 +71,12 @@ def _inferred(model: Any) -> Any:
 class _Types:
     """Turns inferred graphs into metas. A dim name that inference invented is an unknown dim."""
 
-    def __init__(self, dims: dict[str, Dim], functions: Functions) -> None:
-        self.dims, self.functions = dims, functions
+    def __init__(
+        self, dims: dict[str, Dim], functions: Functions, weights: Mapping[Scope, list[Weight]]
+    ) -> None:
+        self.dims, self.functions, self.weights = dims, functions, weights
+        self.quantized: dict[tuple[Scope, str], TensorMeta] = {}
+        self.scales: set[tuple[Scope, str]] = set()
         self.known: dict[bytes, TensorMeta] = {}
 
     def graph(
@@ -93,18 +84,10 @@ class _Types:
     ) -> GraphMeta:
         """`opened` is the same graph, with each function's operations in place of its call."""
         tensors = self._tensors(graph, scope, outer)
-        stored = [tensor.name for tensor in graph.initializer]
-        stored += [sparse.values.name for sparse in graph.sparse_initializer]
-        # Some exporters keep weights in Constant nodes, among the scalars and the int64 shapes.
-        made = (
-            tensors.get(name)
-            for node in scope.nodes
-            if node.type == "Constant"
-            for name in node.outputs
-        )
-        stored += [
-            meta.name for meta in made if meta and meta.shape and meta.dtype is not BY_NAME["int64"]
-        ]
+        for name, _ in self.weights.get(scope, ()):
+            if name in tensors and tensors[name].quant:
+                self.quantized[scope, name] = tensors[name]
+                self.scales.update(counted_with(tensors[name], scope.quantized[name]))
         visible = collections.ChainMap(tensors, outer)  # type: ignore[arg-type]
 
         def metas(names: list[str]) -> tuple[TensorMeta | None, ...]:
@@ -152,9 +135,22 @@ class _Types:
 
         inputs = [value.name for value in graph.input if not tensors[value.name].const]
         outputs = [value.name for value in graph.output]
+        constants = self._constants(scope)
         return GraphMeta(
-            tree(inputs), tree(outputs), operations, constants=tree(stored), name=graph.name or None
+            tree(inputs), tree(outputs), operations, constants=constants, name=graph.name or None
         )
+
+    def _constants(self, scope: Scope) -> Any:
+        """A subgraph's own weights, or all the model's, less the scales that others count."""
+        is_main = scope is next(iter(self.weights), None)
+        constants = collections.OrderedDict()
+        for owner in self.weights if is_main else [scope]:
+            for name, entry in self.weights.get(owner, ()):
+                if (owner, name) not in self.scales:
+                    key = entry.key if is_main else name
+                    meta = self.quantized.get((owner, name), entry.meta)
+                    constants[key] = altered(meta, name=key)
+        return constants
 
     def _tensors(
         self, graph: Any, scope: Scope, outer: Mapping[str, TensorMeta]
@@ -167,10 +163,9 @@ class _Types:
         for node in scope.nodes:
             if node.type == "Constant" and node.outputs and node.outputs[0] in tensors:
                 tensors[node.outputs[0]] = altered(tensors[node.outputs[0]], const=True)
-        sparse = [(entry.values, entry.dims) for entry in graph.sparse_initializer]
-        for tensor, dims in [*((tensor, tensor.dims) for tensor in graph.initializer), *sparse]:
-            dtype = BY_ONNX.get(tensor.data_type)
-            tensors[tensor.name] = TensorMeta(tuple(dims), dtype, name=tensor.name, const=True)
+        tensors.update((x.name, meta_of_tensor(x, x.name)) for x in graph.initializer)
+        for sparse in graph.sparse_initializer:
+            tensors[sparse.values.name] = meta_of_tensor(sparse, sparse.values.name)
         for name, stored in scope.quantized.items():
             if plain := tensors.get(name) or outer.get(name):
                 tensors[name] = with_quantization(plain, stored)

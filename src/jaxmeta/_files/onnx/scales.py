@@ -1,47 +1,62 @@
 """Finding the scales and zero points that an ONNX graph stores."""
 
 import collections
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._meta.errors import MetaError
-from ..._meta.quant import QuantParams
+from ..._meta.quant import QuantParams, is_plain_zero
 from ..._meta.tensor import TensorMeta
 from .nodes import Node
+from .tensors import Values
 
-_EXTERNAL = 1  # TensorProto's data location
 # The axis that a weight's scale varies along, by the operator that consumes the weight.
 _WEIGHT_AXES = {"MatMulInteger": -1, "QLinearMatMul": -1, "ConvInteger": 0, "QLinearConv": 0}
 
 
+class Held(NamedTuple):
+    """A tensor or a Constant's attribute, with its graph and the name that it has there."""
+
+    scope: "Scope"
+    name: str
+    proto: Any
+
+
 class Stored(NamedTuple):
+    """`sources` are the constants that hold the scale and any zero point."""
+
     scale: Any
     zero_point: Any
     axis: int | None
     block_size: int | None
+    sources: list[Held]
 
 
 class Scope:
     """A graph, its nodes and its quantized tensors, with a scope for each of its subgraphs."""
 
-    def __init__(self, graph: Any, nodes: list[Node], outer: "Scope | None", opset: int) -> None:
-        self.graph, self.nodes, self.opset = graph, nodes, opset
-        own = {tensor.name: tensor for tensor in graph.initializer}
+    def __init__(
+        self, graph: Any, nodes: list[Node], outer: "Scope | None", opset: int, values: Values
+    ) -> None:
+        self.graph, self.nodes, self.opset, self.values = graph, nodes, opset, values
+        own = {tensor.name: Held(self, tensor.name, tensor) for tensor in graph.initializer}
         self.tensors: Any = collections.ChainMap(own, outer.tensors) if outer else own
         for node in nodes:
             if node.type == "Identity" and node.inputs and node.inputs[0] in self.tensors:
                 own.update(dict.fromkeys(node.outputs, self.tensors[node.inputs[0]]))
             elif node.type == "Constant" and node.proto.attribute:
-                own.update(dict.fromkeys(node.outputs, node.proto.attribute[0]))
+                own.update({x: Held(self, x, node.proto.attribute[0]) for x in node.outputs})
         self.quantized: dict[str, list[Stored]] = collections.defaultdict(list)
         for name, scale, point, axis, block_size in self._uses():
-            values = self._values(scale), self._values(point) if point else np.int32(0)
-            if values[0] is not None and values[1] is not None:
-                self.quantized[name].append(Stored(*values, axis, block_size))
+            found = self._values(scale), self._values(point) if point else np.int32(0)
+            if found[0] is not None and found[1] is not None:
+                sources = [self.tensors[source] for source in (scale, point) if source]
+                self.quantized[name].append(Stored(*found, axis, block_size, sources))
         self._children = {
-            id(node): [Scope(*body, self, opset) for body in node.bodies]
+            id(node): [Scope(*body, self, opset, values) for body in node.bodies]
             for node in nodes
             if node.bodies
         }
@@ -57,6 +72,8 @@ class Scope:
 
     def scalar(self, name: str) -> Any:
         """The Python number that a constant of one element holds, or `None`."""
+        if name in self.tensors and math.prod(getattr(self.tensors[name].proto, "dims", ())) > 1:
+            return None
         values = self._values(name)
         return None if values is None or np.size(values) != 1 else np.asarray(values).item()
 
@@ -83,20 +100,15 @@ class Scope:
             yield name, f"{stem}_scale", f"{stem}_zero_point", axis, None
 
     def _values(self, name: str) -> Any:
-        """A small tensor's values, if the file itself holds them."""
-        from onnx import helper, numpy_helper
+        """A constant's values, if the file itself holds them."""
+        from onnx import AttributeProto, TensorProto, helper
 
-        tensor = self.tensors.get(name)
-        if tensor is not None and not hasattr(tensor, "dims"):
+        tensor = self.tensors[name].proto if name in self.tensors else None
+        if isinstance(tensor, AttributeProto) and not tensor.ref_attr_name:
             tensor = helper.get_attribute_value(tensor)
             if isinstance(tensor, int | float | list):
                 return tensor
-        if getattr(tensor, "data_location", _EXTERNAL) == _EXTERNAL:
-            return None
-        try:
-            return numpy_helper.to_array(tensor)
-        except (ValueError, TypeError, KeyError):
-            return None
+        return self.values.embedded(tensor) if isinstance(tensor, TensorProto) else None
 
 
 def with_quantization(meta: TensorMeta, uses: list[Stored]) -> TensorMeta:
@@ -106,6 +118,14 @@ def with_quantization(meta: TensorMeta, uses: list[Stored]) -> TensorMeta:
         return meta.replace(quant=found[0]) if all(q == found[0] for q in found) else meta
     except (MetaError, TypeError):
         return meta
+
+
+def counted_with(meta: TensorMeta, uses: list[Stored]) -> list[tuple[Scope, str]]:
+    """The constants whose bytes are part of those of `meta`, which `with_quantization` gave."""
+    if meta.quant is None or not uses:
+        return []
+    sources = uses[0].sources[: 1 if is_plain_zero(meta.quant.zero_point) else 2]
+    return [(source.scope, source.name) for source in sources]
 
 
 def _parameters(use: Stored) -> QuantParams:

@@ -1,0 +1,1 @@
+"""What the formats that are protobuf messages share: ONNX and TensorFlow."""
