@@ -1,5 +1,7 @@
 """check, checked, describe and diff beside chex and jaxtyping: python benchmarks/checks.py"""
 
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -28,6 +30,32 @@ def batch():
 
     ways = {"jaxmeta": lambda: jm.check(metas, value), "chex": with_chex}
     report("check of a two-field batch", race(ways, rounds=25), {"chex": 4})
+
+
+def varying_batches():
+    """As a loader gives them: a new length each time, and metas that are not always prepared."""
+    batches = [
+        {"x": np.zeros((2, length, 64), "float32"), "y": np.zeros((2, length), "int32")}
+        for length in range(1, 401)
+    ]
+    batches = itertools.cycle(jax.device_put(batches))
+    plain = {"x": jm.TensorMeta(("b", "s", 64), "float32"), "y": jm.TensorMeta(("b", "s"), "int32")}
+    metas = jm.TreeMeta(plain)
+
+    def with_chex():
+        value = next(batches)
+        chex.assert_shape(value["x"], (None, None, 64))
+        chex.assert_shape(value["y"], value["x"].shape[:2])
+        chex.assert_type(value["x"], jnp.float32)
+        chex.assert_type(value["y"], jnp.int32)
+
+    for case, ours, target in [
+        ("a TreeMeta", lambda: jm.check(metas, next(batches)), 3),
+        ("a TreeMeta, with dims=", lambda: jm.check(metas, next(batches), dims={"b": 2}), 3),
+        ("a plain dict", lambda: jm.check(plain, next(batches)), 1.5),
+    ]:
+        times = race({"jaxmeta": ours, "chex": with_chex}, rounds=15)
+        report(f"check of 400 lengths against {case}", times, {"chex": target})
 
 
 def call():
@@ -59,6 +87,8 @@ def tree():
         "chex": lambda: chex.assert_trees_all_equal_shapes_and_dtypes(like, value),
     }
     report("check of 1,000 leaves", race(ways), {"chex": 10})
+    ways["jaxmeta"] = lambda: jm.check(like, value)
+    report("check of 1,000 arrays against 1,000 others", race(ways), {"chex": 5})
 
 
 def growth():
@@ -79,6 +109,7 @@ def growth():
 if __name__ == "__main__":
     print_machine()
     batch()
+    varying_batches()
     call()
     tree()
     growth()

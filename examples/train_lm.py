@@ -23,7 +23,7 @@ MICROBATCHES, MICROBATCH_SIZE = 2, 8
 SAVE_EVERY = 1000
 
 KV = jm.TensorMeta(("batch", "context", "heads", "width // heads"), "float32")
-TOKENS = jm.TensorMeta((MICROBATCHES, "batch", CONFIG.context), "int32")
+TOKENS = jm.TensorMeta((MICROBATCHES, "batch", CONFIG.context), "int32", bounds=(0, 255))
 BATCH = jm.TreeMeta({"tokens": TOKENS, "targets": TOKENS})
 CACHE = jm.TreeMeta([{"k": KV, "v": KV}] * CONFIG.layers)
 
@@ -60,10 +60,6 @@ def train_step(optimizer, state, sums, batch):
     return {"params": params, "optimizer": moments, "step": state["step"] + 1}, sums, losses.mean()
 
 
-def shardings(metas):
-    return jax.tree.map(lambda struct: struct.sharding, jm.abstract(metas))
-
-
 def resume(checkpoints, metas):
     """The latest saved state, once its description shows that it fits this model."""
     if differences := jm.diff(metas, jm.read(checkpoints.directory), ignore=["sharding"]):
@@ -88,7 +84,7 @@ def train(data, steps, checkpoints):
     jm.check(metas, returned["0"], strict=True)
 
     if checkpoints.latest_step() is None:
-        state = jax.jit(init, out_shardings=shardings(metas))(key)
+        state = jax.jit(init, out_shardings=jm.shardings(metas))(key)
     else:
         state = resume(checkpoints, metas)
     done = int(state["step"])
@@ -98,7 +94,7 @@ def train(data, steps, checkpoints):
     sums = jm.zeros(sum_metas)
     traces = 0
 
-    outputs = shardings(metas), shardings(sum_metas), None
+    outputs = jm.shardings(metas), jm.shardings(sum_metas), None
 
     @functools.partial(jax.jit, donate_argnums=(0, 1), out_shardings=outputs)
     def step(*arguments):
@@ -112,7 +108,7 @@ def train(data, steps, checkpoints):
         bar = progress.add_task("training", total=steps, completed=done)
         for number in range(done + 1, steps + 1):
             batch = next(loader)
-            jm.check(batch_metas, batch)
+            jm.check(batch_metas, batch, values=True)  # an id past the vocabulary would go unseen
             state, sums, loss = step(state, sums, jm.from_data(batch_metas, batch))
             sums = jm.refill(sums, 0)  # the same memory again
             losses.append(float(loss))

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 # Some tests start a second JAX process, which needs its share of a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+os.environ.setdefault("HF_HUB_OFFLINE", "0" if os.environ.get("JAXMETA_HUB") else "1")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

@@ -33,7 +33,8 @@ def test_a_70b_model_is_budgeted_without_allocating(run_python):
     assert "70,553,706,496 parameters" in output
     # Each weight but the embedding's takes 2, and attention 4 * 80 * 8192 * 8192 more.
     assert "forward: 160 GFLOPs a token\ntraining: 481 GFLOPs a token" in output
-    assert "device: 3.62 GiB on a chip, 0.00 GiB" in output
+    assert "device: 4.35 GiB on a chip, 0.00 GiB" in output
+    assert "pinned_host: 2.30 GiB on a chip, 2.05 GiB" in output
     assert "arrays allocated: 0\n" in output
     ours, compilers = re.search(r"jaxmeta: (\S+) B.*\n.*arguments (\S+) B", output).groups()
     assert ours == compilers
@@ -58,3 +59,10 @@ def test_a_model_is_inspected_and_its_outputs_checked(run_python, tmp_path):
     output = run_python(EXAMPLES / "inspect_model.py", tmp_path / "model.onnx")
     assert "Classifier/conv/*" in output
     assert "outputs match, with {'length': 3, 'rows': 2}" in output
+
+
+def test_a_replay_buffer_is_filled_and_sampled(run_python):
+    pytest.importorskip("gymnasium")
+    output = run_python(EXAMPLES / "replay_buffer.py", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+    assert "a batch of 32 has a mean reward of -" in output
+    assert "action  values  expected values from -2.0 to 2.0" in output

@@ -25,6 +25,7 @@ EXAMPLES = {
         "quant": jm.QuantParams(0.5),
         "weak_type": True,
         "const": True,
+        "bounds": (-1, None),
     },
     jm.QuantParams([0.5, 0.25], axis=0): {
         "scale": np.float32([1, 2]),

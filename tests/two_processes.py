@@ -49,6 +49,16 @@ for axis_type in (AxisType.Auto, AxisType.Explicit):
             jm.from_data(meta, whole.tobytes(), local=True)
         with pytest.raises(jm.MetaError, match="other processes"):
             jm.to_bytes(meta, jm.zeros(meta))
+    bounded, key = meta.replace(bounds=(0, 1)), jax.random.key(0)
+    drawn = jm.sample(bounded, key)
+    assert_holds(drawn, np.asarray(jm.sample(bounded.replace(sharding=None), key)))
+    jm.check(bounded, drawn, values=True)
+    last = np.zeros_like(whole)
+    last[-1, 2] = 2
+    for expected in (bounded, jm.zeros(meta), 0 * last):
+        assert f"at [{count - 1}, 2]" in str(
+            jm.diff(expected, jm.from_data(meta, last), values=True)
+        )
     largest = max(
         s.data.nbytes
         for x in jax.live_arrays()

@@ -46,7 +46,7 @@ for axis_type in (AxisType.Auto, AxisType.Explicit):
         ((None, "host"), 1),
         (("chip",), 1),
     ]:
-        with mock.patch.object(raw, "_read_exactly", wraps=raw._read_exactly) as reads:
+        with mock.patch.object(raw, "read_exactly", wraps=raw.read_exactly) as reads:
             arrays = jm.load(metas(mesh, *spec), SOURCE, rules=RULES)
         assert sum(call.args[2].nbytes for call in reads.call_args_list) == share * WHOLE.nbytes
         assert jm.describe(arrays) == jm.TreeMeta(metas(mesh, *spec))
@@ -71,7 +71,7 @@ for process in range(2):
     with pytest.raises(jm.ReadError, match="absent.safetensors"):
         jm.load(model, folder / "absent.safetensors" if index == process else SOURCE, rules=RULES)
     with (
-        in_one_process(process, "jaxmeta._files.raw._read_exactly", OSError(5, "bad sector")),
+        in_one_process(process, "jaxmeta._files.raw.read_exactly", OSError(5, "bad sector")),
         pytest.raises(jm.ReadError, match="bad sector"),
     ):
         jm.load(model, SOURCE, rules=RULES)

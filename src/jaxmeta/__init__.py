@@ -4,6 +4,7 @@ from ._build.conversions import quantize, relayout
 from ._build.data.from_data import from_data, to_bytes
 from ._build.fill.constructors import full, ones, zeros
 from ._build.fill.refill import refill
+from ._build.sample.sampling import sample
 from ._check.checks import check, checked
 from ._check.report import Diff, Mismatch
 from ._files.json.reader import from_json
@@ -64,6 +65,7 @@ __all__ = [
     "read_graph",
     "refill",
     "relayout",
+    "sample",
     "save",
     "shardings",
     "summary",

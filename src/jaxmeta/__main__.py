@@ -9,7 +9,9 @@ from collections.abc import Iterable, Sequence
 
 from jax.sharding import AbstractMesh
 
+from ._check.comparison import compare, ignored_fields
 from ._check.report import FIELDS, in_full
+from ._check.values.closeness import as_tolerance
 from ._files.json.writer import to_json
 from ._files.opening import reading
 from ._files.reading import whole_contents
@@ -17,7 +19,7 @@ from ._files.stored import Options
 from ._meta.errors import MetaError, printable
 from ._meta.graph import GraphMeta
 from ._meta.tree import TreeMeta
-from ._port.diffing import diff
+from ._port.stored_values import StoredValues
 from ._show.summary import summary
 
 SAME, DIFFERENT, FAILED = 0, 1, 2
@@ -57,7 +59,7 @@ def _warn(text: str) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jaxmeta",
-        description="Looks into checkpoints and graphs without loading their weights.",
+        description="Looks into checkpoints and graphs. Only diff --values reads their weights.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -75,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     add("found", metavar="B", help="the found side")
     add("--strict", action="store_true", help="also compare weak types and containers")
     add("--subset", action="store_true", help="allow extra tensors in B")
+    add("--values", action="store_true", help="also compare the numbers, a part at a time")
+    add("--rtol", type=float, default=0, metavar="R", help="allow floats to differ by R times A's")
+    add("--atol", type=float, default=0, metavar="A", help="allow floats to differ by this more")
     for flag, metavar, meaning in (
         ("--ignore", "FIELD", f"leave out one of: {', '.join(FIELDS)}"),
         ("--skip", "GLOB", "leave out the paths that match"),
@@ -139,20 +144,32 @@ def _diff(options: argparse.Namespace) -> tuple[str, int]:
         if not equals:
             raise MetaError(f"--rename takes OLD=NEW, found {pair!r}")
         rename[old.rstrip("./")] = new.rstrip("./")
-    expected, other = (_read(path)[0] for path in (options.expected, options.found))
+    tolerance = as_tolerance(options.rtol, options.atol)
+    if any(tolerance) and not options.values:
+        raise MetaError("--rtol and --atol go with --values")
+    paths, stored = (options.expected, options.found), None
+    if options.values:
+        first, second = (
+            whole_contents(x, Options(None, _with_progress, wants_data=True)) for x in paths
+        )
+        stored = StoredValues(first, second, tolerance)
+    expected, other = stored.trees if stored else (_read(path)[0] for path in paths)
     if not expected and not other:
         _warn("neither side holds a tensor, so nothing was compared")
     if unknown := sum(meta.dtype is None for _, meta in expected.items()):
         _warn(f"A gives no dtype for {unknown:,} of its tensors, so any dtype agrees with those")
-    found = diff(
+    ignored = ignored_fields(field for fields in options.ignore for field in fields.split(","))
+    found = compare(
         expected,
         other,
         strict=options.strict,
-        ignore=[field for fields in options.ignore for field in fields.split(",")],
-        skip=options.skip,
-        subset=options.subset,
+        ignore=(*ignored, "extra") if options.subset else ignored,
+        skip=tuple(options.skip),
         rename=rename or None,
+        add_values=stored.add_to if stored else None,
     )
+    if stored and stored.unseen:
+        _warn(f"the text of strings is not compared, as in {stored.unseen[0]}")
     return in_full(found), DIFFERENT if found else SAME
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ._build.placing import Target, place
 from ._build.resolving import require_dtype
+from ._build.sample.limits import law_of
 from ._meta import dtypes as _dtypes
 from ._meta.errors import MetaError, import_extra
 from ._meta.quant import QuantParams, scale_shape, stored_range
@@ -209,7 +210,7 @@ def tree_metas(
 
 @st.composite
 def arrays(draw: st.DrawFn, metas: Any) -> Any:
-    """Draws arrays that match metas, placed as they say, with finite values.
+    """Draws arrays that match metas, placed as they say, with finite values within the bounds.
 
     Args:
         metas: A meta or a tree. Sizes are drawn for its unbound dims.
@@ -261,6 +262,17 @@ def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> Any:
         impl = _dtypes.key_impl(meta.dtype)
         data = random.integers(2**32, size=(*shape, row.bits // 32), dtype=np.uint32)
         return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=impl)
+    if meta.bounds is not None:
+        law, limits = law_of(meta, shape)
+        least, most = limits[-2:]
+        if row.kind != "float":
+            inner = random.integers(least, most, shape, law.working, endpoint=True)
+        else:
+            share = random.uniform(size=shape)
+            inner = np.clip(least * (1 - share) + most * share, least, most)
+        # Bugs gather at the ends.
+        ends = random.integers(8, size=shape)
+        return np.where(ends == 0, least, np.where(ends == 1, most, inner)).astype(meta.dtype)
     if row.kind in ("bool", "int"):
         low, high = _dtypes.integer_range(meta.dtype)
         if meta.quant is not None:

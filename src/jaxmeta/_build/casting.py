@@ -71,6 +71,48 @@ def cast_checked(value: Any, dtype: DType) -> HostArray:
     return _cast_integer(source, dtype)
 
 
+def cast_array(values: HostArray, dtype: DType) -> HostArray:
+    """`cast_checked` for an array of the dtype's kind, which is quick if all is well in range."""
+    if values.size and not _holds_all(dtype, as_dtype(values)):
+        if values.dtype.isbuiltin == 2:
+            # ml_dtypes' own reductions are slow.
+            values = values.astype(np.float32 if traits(values.dtype).kind == "float" else np.int8)
+        low, high = _safe_range(dtype)
+        if (
+            values.dtype.kind == "c"
+            or not low <= values.min().item() <= values.max().item() <= high
+        ):
+            return cast_checked(values, dtype)
+    if values.dtype.isbuiltin == dtype.isbuiltin == 2 and values.dtype != dtype:
+        # Not every pair of ml_dtypes' types has a cast.
+        values = values.astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        return values.astype(dtype, copy=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _holds_all(target: DType, source: DType) -> bool:
+    """Whether no value of `source` can be out of `target`'s range."""
+    row = traits(target)
+    if row.kind == "int":
+        (low, high), (least, most) = integer_range(target), integer_range(source)
+        return low <= least and most <= high
+    if target is source:
+        return True
+    # Only the wider floats are sure to have infinities, NaN, a zero and a sign.
+    return row.bits >= 16 and float(ml_dtypes.finfo(source).max) <= float(
+        ml_dtypes.finfo(target).max
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _safe_range(dtype: DType) -> tuple[float, float]:
+    if traits(dtype).kind == "int":
+        return integer_range(dtype)
+    info = ml_dtypes.finfo(dtype)
+    return float(info.min), float(info.max)
+
+
 def _as_numbers(value: Any, *, exact: bool) -> HostArray:
     """`value` in one of NumPy's widest types, or as Python ints where those would lose digits."""
     try:

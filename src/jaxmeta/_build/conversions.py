@@ -7,10 +7,10 @@ import numpy as np
 
 from .._meta.errors import locating
 from .._meta.placement import is_abstract
+from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
 from .._quant.layouts import rearranged, require_meta
 from .._quant.quantization import quantized
-from .ambient import is_tracing
 from .placing import Target, place
 
 

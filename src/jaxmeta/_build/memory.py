@@ -9,7 +9,7 @@ from typing import Any
 from .._meta.dtypes import traits
 from .._meta.errors import MetaError, format_bytes
 from .._meta.placement import is_offloaded
-from .ambient import default_device
+from .._meta.settings import default_device
 from .placing import Target
 
 

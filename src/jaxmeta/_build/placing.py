@@ -10,7 +10,7 @@ from .._meta.arrays import is_torch, varying_axes
 from .._meta.dtypes import STRING, DType, key_impl, traits
 from .._meta.host import HostArray, fetch, to_torch
 from .._meta.placement import is_abstract, is_offloaded, spec_of, splits_of
-from .ambient import is_tracing, own_settings
+from .._meta.settings import is_tracing, own_settings
 
 Library: TypeAlias = Literal["jax", "numpy", "torch"]
 

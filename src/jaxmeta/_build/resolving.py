@@ -12,9 +12,9 @@ from .._meta.arrays import ArraySpec
 from .._meta.dtypes import DType, convert_dtype, require_buildable, traits
 from .._meta.errors import MetaError
 from .._meta.flat import FlatTree
+from .._meta.settings import is_tracing
 from .._meta.symbolic import buildable_shape, varying_here
 from .._meta.tensor import TensorMeta, array_spec
-from .ambient import is_tracing
 from .memory import rounded_and_exact
 from .placing import Library, Target
 

@@ -15,42 +15,56 @@ from .._meta.tensor import TensorMeta
 from .._meta.tree import flat_view, tree_of
 from .._meta.value import altered
 from .comparison import Comparison
-from .pattern import Pattern, are_alike, pattern_of
+from .pattern import Pattern, Row, are_alike, pattern_of
+from .values.finding import require_untraced
 
 F = TypeVar("F", bound=Callable[..., Any])
-# The arguments' shapes and sizes if they plainly agreed, or else their comparison.
-_Entered: TypeAlias = tuple[list[Any], dict[str, Any]] | Comparison
+# The arguments' dims and sizes if they plainly agreed, or else their comparison.
+_Entered: TypeAlias = tuple[Row, dict[str, Any]] | Comparison
 _EMPTY = inspect.Parameter.empty
 
 
 def check(
-    metas: Any, value: Any, *, dims: Mapping[str, Any] | None = None, strict: bool = False
+    metas: Any,
+    value: Any,
+    *,
+    dims: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    values: bool = False,
 ) -> dict[str, Any]:
-    """Holds arrays to their metas. No data moves, and nothing is added to a jitted program.
+    """Holds arrays to their metas. Without `values`, it moves no data and adds nothing to a trace.
 
     Args:
         metas: A meta, or a tree of metas and arrays.
         value: JAX, NumPy or PyTorch arrays, tracers or metas, at the same paths.
         dims: Sizes that named dims must have.
         strict: Whether to compare what makes `jit` retrace too: weak types and containers.
+        values: Whether the numbers must also be within their bounds, and finite unless a bound is
+            infinite. That waits for the devices, once.
 
     Returns:
         The size of each named dim, and a tuple of sizes for each `"*name"`.
 
     Raises:
         MismatchError: Anything disagrees. It lists every mismatch.
+        MetaError: `values` is asked of a trace, or of what only describes arrays.
 
     >>> jm.check(jm.TensorMeta(("batch", 3), "float32"), np.zeros((8, 3), "float32"))
     {'batch': 8}
     """
     given = dims and _given_sizes(dims)
+    if values:
+        require_untraced()
     pattern = pattern_of(metas)
-    shapes = pattern.shapes_in(value, strict) if pattern else None
-    sizes = pattern.sizes_in(shapes, given) if pattern and shapes is not None else None
+    row = pattern.row_of(value, strict, values) if pattern else None
+    sizes = pattern.sizes_in(row, given) if pattern and row else None
     if sizes is None:
         comparison = Comparison(given, strict)
-        if pattern or strict or not are_alike(metas, value):
+        comparison.paired = [] if values else None
+        if pattern or strict or values or not are_alike(metas, value):
             comparison.add(metas, value)
+        if values:
+            comparison.add_values()
         comparison.require()
         sizes = comparison.dims.sizes
     if given and not (pattern and given.keys() <= pattern.names):
@@ -92,6 +106,7 @@ def checked(
     returns: Any = None,
     dims: Mapping[str, Any] | None = None,
     strict: bool = False,
+    values: bool = False,
 ) -> Callable[[F], F]:
     """A decorator that makes one `check` of a call's arguments and of its result.
 
@@ -100,6 +115,7 @@ def checked(
         returns: The metas of the result, which share their named dims with the parameters.
         dims: Sizes that named dims must have.
         strict: Whether to compare what makes `jit` retrace too: weak types and containers.
+        values: Whether the numbers are checked too, as by `check`. No call can then be traced.
 
     Returns:
         The decorator. The function that it gives has the same signature.
@@ -128,7 +144,7 @@ def checked(
     def decorate(fn: F) -> F:
         if isinstance(fn, staticmethod | classmethod):
             return cast(F, type(fn)(decorate(fn.__func__)))
-        guard = _Guard(fn, wanted, result_metas, Comparison(given, strict))
+        guard = _Guard(fn, wanted, result_metas, Comparison(given, strict), values)
         enter, leave = guard.enter, guard.leave
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -150,7 +166,10 @@ def _frozen(metas: Any) -> Any:
 class _Guard:
     """Checks the calls of one function."""
 
-    def __init__(self, fn: Any, wanted: dict[str, Any], returns: Any, start: Comparison) -> None:
+    def __init__(
+        self, fn: Any, wanted: dict[str, Any], returns: Any, start: Comparison, sees_values: bool
+    ) -> None:
+        self.sees_values = sees_values
         self.signature, self.returns, self.start = inspect.signature(fn), returns, start
         self.label = getattr(fn, "__qualname__", type(fn).__name__)
         parameters = self.signature.parameters
@@ -173,15 +192,18 @@ class _Guard:
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entered:
         values = args if len(args) == self.leading_count else self._values(args, kwargs)
-        shapes = self.pattern.shapes_in(values, self.strict)
-        if shapes is not None and (sizes := self.pattern.sizes_in(shapes, self.given)) is not None:
-            return shapes, sizes
+        if self.sees_values:
+            require_untraced()
+        row = self.pattern.row_of(values, self.strict, self.sees_values)
+        if row and (sizes := self.pattern.sizes_in(row, self.given)) is not None:
+            return row, sizes
         comparison = self.start.fork()
+        comparison.paired = [] if self.sees_values else None
         for (name, metas, default), value in zip(self.wanted, values, strict=True):
             # For an argument that was left out, the call itself raises the usual TypeError.
             if value is not _EMPTY and not (value is None and default is None):
                 comparison.add(metas, value, name)
-        comparison.require(f"in the arguments of {self.label}, ")
+        self._require(comparison, "arguments")
         return comparison
 
     def leave(self, entered: _Entered, result: Any) -> Any:
@@ -189,16 +211,22 @@ class _Guard:
         if pattern is None:
             return result
         if isinstance(entered, tuple):
-            shapes = pattern.shapes_in(result, self.strict)
-            if shapes is not None and pattern.sizes_in(shapes, entered[1]) is not None:
+            row = pattern.row_of(result, self.strict, self.sees_values)
+            if row and pattern.sizes_in(row, entered[1]) is not None:
                 return result
             comparison = self.start.fork()
-            comparison.add_shapes(self.pattern, entered[0])
+            comparison.add_row(self.pattern, entered[0])
         else:
             comparison = entered
+        comparison.paired = [] if self.sees_values else None
         comparison.add(self.returns, result, "return")
-        comparison.require(f"in the result of {self.label}, ")
+        self._require(comparison, "result")
         return result
+
+    def _require(self, comparison: Comparison, part: str) -> None:
+        if self.sees_values:
+            comparison.add_values()
+        comparison.require(f"in the {part} of {self.label}, ")
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if self.needs_binding:

@@ -1,13 +1,13 @@
 """The one comparison behind `check`, `checked` and `diff`."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._meta.arrays import is_number
+from .._meta.arrays import has_values, is_number, is_tensor
 from .._meta.dtypes import holds, traits
 from .._meta.errors import MetaError, MismatchError, suggestions
 from .._meta.paths import as_strings, join, matches
@@ -27,8 +27,11 @@ from .pairing import (
     renamed,
     side_of,
 )
-from .pattern import Pattern, pattern_of
+from .pattern import Pattern, Row, pattern_of
 from .report import FIELDS, Diff, Mismatch, contrast, with_idle, worded_diff
+from .values.closeness import Tolerance, gaps
+from .values.finding import require_untraced
+from .values.within import breaches
 
 
 class Comparison:
@@ -36,6 +39,8 @@ class Comparison:
 
     ignore: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
+    # If it is a list, it gets each pair's path and leaves, so that their values can be compared.
+    paired: list[tuple[str, Leaf, Leaf]] | None = None
 
     def __init__(self, dims: Mapping[str, Any] | None = None, strict: bool = False) -> None:
         self.dims, self.strict = Dims(dims), strict
@@ -50,15 +55,15 @@ class Comparison:
         return forked
 
     def add(self, metas: Any, value: Any, prefix: str = "") -> None:
-        pattern = pattern_of(metas)
-        if pattern and (shapes := pattern.shapes_in(value, self.strict)) is not None:
-            self.add_shapes(pattern, shapes, prefix)
+        pattern = pattern_of(metas) if self.paired is None else None
+        if pattern and (row := pattern.row_of(value, self.strict)):
+            self.add_row(pattern, row, prefix)
         else:
             self.add_sides(side_of_metas(metas), side_of(value), prefix)
 
-    def add_shapes(self, pattern: Pattern, shapes: list[Any], prefix: str = "") -> None:
-        self.total += len(shapes)
-        pattern.match(shapes, self.dims, prefix)
+    def add_row(self, pattern: Pattern, row: Row, prefix: str = "") -> None:
+        self.total += len(pattern.flat.metas)
+        pattern.match(row, self.dims, prefix)
 
     def add_sides(self, expected: Side, found: Side, prefix: str = "") -> None:
         unpaired = []
@@ -89,6 +94,33 @@ class Comparison:
                 if not self._is_skipped(path) and not self._is_skipped(f"{path}/"):
                     self.record(Mismatch(join(prefix, path), "structure", left, right))
 
+    def add_values(self, tolerance: Tolerance | None = None) -> None:
+        """Holds the pairs so far to their bounds or, with a tolerance, arrays to each other."""
+        require_untraced()
+        to_bounds, to_arrays = [], []
+        for path, wanted, offered in self.take_sound_pairs():
+            is_array = has_values(wanted.value) or not is_tensor(wanted.value)
+            if tolerance and is_array:
+                to_arrays.append((path, wanted.value, offered.value))
+            else:
+                to_bounds.append((path, wanted.meta, offered.value))
+        self.found += [*breaches(to_bounds), *gaps(to_arrays, tolerance or Tolerance())]
+
+    def take_sound_pairs(self) -> list[tuple[str, Leaf, Leaf]]:
+        """The pairs whose values are worth a look, which one with another shape's are not."""
+        self.dims.settle()
+        faulty = {path for path, _, _ in self.dims.faults}
+        # Bounds are for one dtype, while two checkpoints may well differ in precision.
+        recast = {mismatch.path for mismatch, _ in self.found if mismatch.field == "dtype"}
+        paired, self.paired = self.paired or [], []
+        return [
+            (path, wanted, offered)
+            for path, wanted, offered in paired
+            if "values" not in self.ignore
+            and path not in faulty
+            and not (path in recast and (wanted.meta.bounds or wanted.meta.quant))
+        ]
+
     def record(self, mismatch: Mismatch, note: str = "") -> None:
         if mismatch.field not in self.ignore:
             self.found.append((mismatch, contrast(mismatch, note) if note else ""))
@@ -114,6 +146,8 @@ class Comparison:
 
     def _add_leaves(self, path: str, wanted: Leaf, offered: Leaf) -> None:
         expected, found = wanted.meta, offered.meta
+        if self.paired is not None:
+            self.paired.append((path, wanted, offered))
         if expected.dtype is not found.dtype and not self.strict:
             expected, found = _as_stored(expected, offered), _as_stored(found, wanted)
             if is_number(offered.value):
@@ -171,13 +205,17 @@ def compare(
     ignore: tuple[str, ...],
     skip: tuple[str, ...],
     rename: Rename | None,
+    add_values: Callable[[Comparison], None] | None = None,
 ) -> Diff:
     """`diff`, without rules."""
     comparison = Comparison(strict=strict)
     comparison.skip, comparison.ignore = skip, ignore
+    comparison.paired = [] if add_values else None
     offered = side_of_metas(found)
     idle = idle_renames(offered, rename)
     comparison.add_sides(
         side_of_metas(expected), offered if rename is None else renamed(offered, rename)
     )
+    if add_values:
+        add_values(comparison)
     return with_idle(comparison.result(), idle, set(skip) - comparison.used_globs)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._meta.arrays import is_number, is_tensor
+from .._meta.arrays import has_values, is_array, is_number, is_tensor
 from .._meta.boxes import unboxed_paths
 from .._meta.containers import require_no_hidden_tensors
-from .._meta.errors import MetaError, located
+from .._meta.errors import MetaError, located, locating
 from .._meta.paths import flatten_with_paths, join, path_text
 from .._meta.tensor import TensorMeta, meta_of
-from .._meta.tree import TreeMeta, collision, flat_view
+from .._meta.tree import TreeMeta, collision, described, flat_view
 from .._meta.value import is_value
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None]
@@ -54,6 +54,15 @@ def side_of(tree: Any) -> Side:
         return Side(list(leaves), flat.structure)
     paths, values, treedef = flatten_with_paths(tree, is_value)
     require_no_hidden_tensors(paths, values)
+    for index, value in enumerate(values):
+        if (
+            not is_array(value)
+            and not is_value(value)
+            and is_tensor(value)
+            and not has_values(value)
+        ):
+            with locating(paths[index]):
+                values[index] = described(value)
     if not any(isinstance(value, TreeMeta) for value in values):
         return Side(list(map(_leaf, paths, values, itertools.repeat(True))), treedef)
     sides = [side_of(value) for value in values]

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -23,112 +23,128 @@ from .._meta.tree import TreeMeta, flat_view
 from .._meta.value import is_value, per_value
 from .dims import Dims, folded
 from .fields import same_placement
+from .values.within import Groups, are_within, grouped, limits_of
 
 MAX_TREES = 128
 MAX_LEAVES = 4096
 
+Row: TypeAlias = tuple[Any, ...]
+
 _flatten = jax.tree_util.default_registry.flatten
-_chain = itertools.chain.from_iterable
 _shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
-_weak_type = operator.attrgetter("weak_type")
 _DTYPES = frozenset(BY_NAME.values())
 # JAX's array classes are private, so they are learnt from their instances.
 _array_types: set[type] = {np.ndarray}
 
 
 class Pattern:
-    """Metas, laid out so that arrays of any sizes are held to them by a few calls into C."""
+    """Metas, laid out so that arrays of any sizes are held to them in one short loop.
+
+    All their dims are put in one row, behind the sizes that the metas state. Each dim must then
+    equal its origin in that row: a stated size, the first dim of its name, or itself.
+    """
 
     def __init__(self, flat: FlatTree) -> None:
         self.flat, metas = flat, flat.metas
         self.names = flat.dim_names()
         self._structure = flat.structure
-        self._carried = [(i, x) for i, x in enumerate(flat.leaves) if type(x) is not TensorMeta]
-        self._dtypes = [meta.dtype for meta in metas]
-        self._weak_types = [meta.weak_type for meta in metas]
-        self._placed = [(i, m.sharding) for i, m in enumerate(metas) if m.sharding is not None]
-        self._is_direct = not any(map(scale_counts, metas))
-
         shapes = [(...,) if meta.shape is None else meta.storage_shape or () for meta in metas]
-        self._static = shapes if all(meta.is_static for meta in metas) else None
-        self._ranks = list(map(len, shapes))
-        axes = enumerate(map(variadic_axis, shapes))
-        self._variadic = [(index, axis) for index, axis in axes if axis is not None]
-        # With all dims in one row and the stated sizes behind them, each must equal the one that
-        # is its origin: a stated size, the first of its name, or itself.
-        dims = list(_chain(shapes))
-        self._stated = (None, None, *{dim for dim in dims if type(dim) is int})
-        firsts: dict[Any, int] = {size: len(dims) + i for i, size in enumerate(self._stated)}
-        origins = [
-            at if dim is None or dim is ... else firsts.setdefault(_name(dim), at)
-            for at, dim in enumerate(dims)
+        placed = list(zip(flat.positions, metas, strict=True))
+        self._tensors = [
+            (at, meta.dtype, len(shape), variadic_axis(shape))
+            for (at, meta), shape in zip(placed, shapes, strict=True)
         ]
-        self._origins = operator.itemgetter(
-            *origins, *range(len(dims), len(dims) + len(self._stated))
+        self._carried = [(i, x) for i, x in enumerate(flat.leaves) if type(x) is not TensorMeta]
+        self._placed = [(at, meta.sharding) for at, meta in placed if meta.sharding is not None]
+        self._weak_types = [(at, meta.weak_type) for at, meta in placed]
+        self._has_scale_counts = any(map(scale_counts, metas))
+
+        dims = [dim for shape in shapes for dim in shape]
+        # With two at least, `itemgetter` gives a tuple.
+        self._stated = list({0, 1, *(dim for dim in dims if type(dim) is int)})
+        firsts: dict[Any, int] = {}
+        origins = (
+            at if dim is None or dim is ... else firsts.setdefault(_name(dim), at)
+            for at, dim in enumerate([*self._stated, *dims])
         )
+        self._origins = operator.itemgetter(*origins)
         texts = [(text, at) for text, at in firsts.items() if isinstance(text, str)]
         self._named = [(text, at) for text, at in texts if text.isidentifier()]
         self._computed = [(parse(text), at) for text, at in texts if not text.isidentifier()]
 
-    def shapes_in(self, value: Any, strict: bool) -> list[Any] | None:
-        """The arrays' shapes, if `value` plainly agrees in all else."""
+    def row_of(self, value: Any, strict: bool, values: bool = False) -> Row | None:
+        """The row of dims, if `value` plainly agrees in all else: with `values`, in those too."""
         leaves, structure = _flatten(value)
         if structure != self._structure:
             return None
-        if self._carried:
-            if not all(_is_carried(leaves[at], own) for at, own in self._carried):
+        row = self._stated.copy()
+        for at, dtype, rank, variadic in self._tensors:
+            leaf = leaves[at]
+            if type(leaf) not in _array_types and not _are_arrays([leaf]):
                 return None
-            leaves = [leaves[at] for at in self.flat.positions]
-        if not (_array_types.issuperset(map(type, leaves)) or _are_arrays(leaves)):
-            return None
-        try:
-            if list(map(_dtype, leaves)) != self._dtypes:
+            if leaf.dtype is not dtype and not _is_of(leaf, dtype):
                 return None
-            if strict and list(map(_weak_type, leaves)) != self._weak_types:
+            shape = leaf.shape if variadic is None else folded(leaf.shape, variadic, rank) or ()
+            if len(shape) != rank:
                 return None
-        except (AttributeError, TypeError):  # NumPy knows neither weak types nor keys.
-            return None
-        for index, sharding in self._placed:
-            leaf = leaves[index]
+            row += shape
+        for at, own in self._carried:
+            if not _is_carried(leaves[at], own):
+                return None
+        for at, sharding in self._placed:
+            leaf = leaves[at]
             if type(leaf) is not np.ndarray and not (
                 is_concrete(leaf)
                 and (leaf.sharding is sharding or same_placement(sharding, leaf.sharding))
             ):
                 return None
-        return list(map(_shape, leaves))
+        for at, is_weak in self._weak_types if strict else ():
+            if getattr(leaves[at], "weak_type", False) != is_weak:
+                return None
+        return None if values and not self._has_good_values(leaves) else tuple(row)
 
-    def sizes_in(self, shapes: list[Any], given: Mapping[str, Any] | None) -> dict[str, Any] | None:
-        """The sizes of the names, with the `given` ones, if the shapes plainly agree."""
-        if self._static is not None:
-            return dict(given or ()) if shapes == self._static else None
-        if self._variadic:
-            shapes = shapes.copy()
-            for index, axis in self._variadic:
-                shapes[index] = folded(shapes[index], axis, self._ranks[index]) or ()
-        if list(map(len, shapes)) != self._ranks or not self._is_direct:
+    def sizes_in(self, row: Row, given: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        """The sizes of the names, with the `given` ones, if the dims plainly agree."""
+        if self._origins(row) != row or self._has_scale_counts:
             return None
-        dims = (*_chain(shapes), *self._stated)
-        if self._origins(dims) != dims:
-            return None
-        sizes = dict(given) if given else {}
+        sizes = {**given} if given else {}
         for name, at in self._named:
-            if sizes.setdefault(name, dims[at]) != dims[at]:
+            if sizes.setdefault(name, row[at]) != row[at]:
                 return None
         for polynomial, at in self._computed:
             if any(type(sizes.get(name)) is not int for name in polynomial.names):
                 return None
             try:
-                if polynomial.evaluate(sizes) != dims[at]:
+                if polynomial.evaluate(sizes) != row[at]:
                     return None
             except MetaError:  # a division by zero
                 return None
         return sizes
 
-    def match(self, shapes: list[Any], dims: Dims, prefix: str = "") -> None:
+    def match(self, row: Row, dims: Dims, prefix: str = "") -> None:
         """Has `dims` solve what `sizes_in` cannot, and word what is wrong."""
-        if shapes != self._static:
-            for path, meta, shape in zip(self.flat.paths, self.flat.metas, shapes, strict=True):
-                dims.match_meta(join(prefix, path), meta, shape)
+        rest, flat = iter(row[len(self._stated) :]), self.flat
+        for path, meta, (*_, rank, at) in zip(flat.paths, flat.metas, self._tensors, strict=True):
+            shape = tuple(itertools.islice(rest, rank))
+            shape = shape if at is None else (*shape[:at], *shape[at], *shape[at + 1 :])
+            dims.match_meta(join(prefix, path), meta, shape)
+
+    def _has_good_values(self, leaves: list[Any]) -> bool:
+        try:
+            return self._limits is not None and are_within(self._limits, leaves)
+        except (MetaError, RuntimeError):  # The comparison names the array that was deleted.
+            return False
+
+    @functools.cached_property
+    def _limits(self) -> Groups | None:
+        if any(meta.dtype is None for meta in self.flat.metas):
+            return None
+        return grouped(zip(self.flat.positions, map(limits_of, self.flat.metas), strict=True))
+
+
+def _is_of(array: Any, dtype: Any) -> bool:
+    """Whether the dtype is another object that is the same, or the metas leave it open."""
+    return array.dtype in _DTYPES if dtype is None else bool(dtype == array.dtype)
 
 
 def _name(dim: Any) -> Any:

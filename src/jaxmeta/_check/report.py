@@ -22,6 +22,7 @@ FIELDS = (
     "layout",
     "quant",
     "rule",
+    "values",
 )
 _FORMATS: dict[str, Any] = {"shape": format_shape, "dtype": dtype_name, "sharding": format_sharding}
 _LINES_SHOWN = 20

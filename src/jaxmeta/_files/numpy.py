@@ -30,7 +30,8 @@ MAX_ARRAYS = 10**6
 
 def read_npy(path: Path, _: Options) -> Contents:
     """Several calls of `np.save` on one open file make a list."""
-    entries, seen, size, start = [], SeenFile(path), path.stat().st_size, 0
+    entries: list[Stored] = []
+    seen, size, start = SeenFile(path), path.stat().st_size, 0
     with path.open("rb") as file:
         while not entries or file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
             if len(entries) == MAX_ARRAYS:

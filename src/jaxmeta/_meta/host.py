@@ -106,6 +106,12 @@ def as_array(array: Any) -> Any:
     return array if isinstance(array, jax.Array) else to_numpy(array)
 
 
+def read_only(values: Any) -> HostArray:
+    array = np.array(values)
+    # An array over `bytes` cannot be made writeable again.
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+
+
 def as_text(value: Any) -> HostArray:
     if isinstance(value, np.ma.MaskedArray):
         value = to_numpy(value)

@@ -13,7 +13,7 @@ import numpy as np
 from .described import Described
 from .dtypes import DType, as_dtype, dtype_name, integer_range, traits, unpickled_dtype
 from .errors import MetaError
-from .host import to_numpy
+from .host import read_only, to_numpy
 from .placement import Splits, even_splits, splits_of
 from .shapes import Shape, as_int, as_shape, count_blocks, format_shape, has_rank
 from .value import CHILD, Record, changed_fields, per_value, static_fields
@@ -115,7 +115,7 @@ def _unpickle(static: Any, values: Any) -> QuantParams:
     # Stored pickles name this function.
     def mended(array: Any) -> Any:
         unpickled_dtype(np.asarray(array).dtype)
-        return _read_only(array)
+        return read_only(array)
 
     return QuantParams.tree_unflatten(static, jax.tree.map(mended, values))
 
@@ -305,12 +305,6 @@ def _as_ints(value: Any, label: str) -> tuple[int, ...]:
     return tuple(as_int(item, f"{label} is an int or a tuple of ints") for item in values)
 
 
-def _read_only(values: Any) -> np.ndarray[Any, Any]:
-    array = np.array(values)
-    # An array over `bytes` cannot be made writeable again.
-    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
-
-
 def _as_values(values: Any, label: str, python_dtype: Callable[[Any], Any]) -> Any:
     """`values`, safe from later changes. Python numbers get the dtype that `python_dtype` picks."""
     is_typed = hasattr(values, "dtype")
@@ -321,7 +315,7 @@ def _as_values(values: Any, label: str, python_dtype: Callable[[Any], Any]) -> A
     if not isinstance(values, np.ndarray):
         return values
     with np.errstate(over="ignore"):
-        return _read_only(values.astype(as_dtype(values) if is_typed else python_dtype(values)))
+        return read_only(values.astype(as_dtype(values) if is_typed else python_dtype(values)))
 
 
 def _as_scale(scale: Any) -> Any:

@@ -13,7 +13,8 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from . import placement
-from .arrays import ArraySpec, spec_of_array
+from .arrays import ArraySpec, is_array, spec_of_array
+from .bounds import Bounds, as_bounds, format_bounds, identity_of, map_bounds, narrowed
 from .described import Described
 from .dtypes import (
     STRING,
@@ -27,6 +28,7 @@ from .dtypes import (
     unpickled_dtype,
 )
 from .errors import MetaError, located, printable
+from .host import read_only
 from .layouts import Layout, parse_layout
 from .quant import (
     QuantParams,
@@ -49,6 +51,7 @@ from .shapes import (
 )
 from .sharding.logical import Axes
 from .sharding.sharder import MAX_REPLICATED, Rules, Sharder
+from .spaces import fields_of_spec
 from .value import altered, assemble, changed_fields, per_value
 
 # Fields that compare by another form. NumPy's float64 would equal None, and P("d") differ from
@@ -56,6 +59,7 @@ from .value import altered, assemble, changed_fields, per_value
 _COMPARED_BY: dict[str, Callable[[Any], Any]] = {
     "dtype": dtype_name,
     "sharding": lambda sharding: sharding and placement.identity_of(sharding),
+    "bounds": identity_of,
 }
 
 
@@ -74,6 +78,8 @@ class TensorMeta(Described):
         quant: How its stored values map to real ones.
         weak_type: Whether it is weakly typed, as a Python scalar is in JAX.
         const: Whether it is a constant of a graph.
+        bounds: `(low, high)`, inclusive: each a number, `None` for open, or an array that
+            broadcasts to the shape. They are real values, which `sample` and `values=True` look at.
 
     Raises:
         MetaError: A field is not valid, or does not fit the shape or the dtype.
@@ -93,6 +99,7 @@ class TensorMeta(Described):
     quant: QuantParams | None = None
     weak_type: bool = False
     const: bool = False
+    bounds: Bounds | None = None
     # These two are no fields, so they are neither compared nor stored. The axes that a described
     # tracer varies along mean nothing outside its `shard_map`, and the other only lets `bind`
     # drop a split that it would refuse.
@@ -110,6 +117,7 @@ class TensorMeta(Described):
         quant: QuantParams | None = None,
         weak_type: bool = False,
         const: bool = False,
+        bounds: Sequence[Any] | None = None,
     ) -> None:
         if not isinstance(name, str | None):
             raise TypeError(f"name is a str, found {name!r}")
@@ -125,8 +133,12 @@ class TensorMeta(Described):
                 quant=quant,
                 weak_type=weak_type,
                 const=const,
+                bounds=None,
             )
             self._validate()
+            if bounds is not None:
+                is_real = quant is not None
+                vars(self)["bounds"] = as_bounds(bounds, self.shape, self.dtype, is_real=is_real)
         except MetaError as error:
             raise located(name, error) from None
 
@@ -328,7 +340,8 @@ class TensorMeta(Described):
         dtype = as_float_dtype(dtype)
         if self.dtype is None or traits(self.dtype).kind != "float" or self.quant is not None:
             return self
-        return altered(self, dtype=dtype, weak_type=False)
+        bounds = narrowed(self.bounds, self.shape, dtype)
+        return altered(self, dtype=dtype, weak_type=False, bounds=bounds)
 
     def canonical(self) -> TensorMeta:
         """A meta with dtypes as JAX would now hold them: 32 bits wide, unless x64 is on.
@@ -344,7 +357,9 @@ class TensorMeta(Described):
             return values if held == values.dtype else values.astype(held)
 
         quant = self.quant and map_values(self.quant, narrow)
-        return altered(self, dtype=canonical_dtype(self.dtype), quant=quant)
+        dtype = canonical_dtype(self.dtype)
+        bounds = self.bounds if quant else narrowed(self.bounds, self.shape, dtype)
+        return altered(self, dtype=dtype, quant=quant, bounds=bounds)
 
     def with_layout(self, layout: str) -> TensorMeta:
         """The same tensor in another layout.
@@ -408,12 +423,14 @@ class TensorMeta(Described):
 
     def __str__(self) -> str:
         text = dtype_name(self.dtype) + format_shape(self.shape)
+        text += f" in {format_bounds(self.bounds)}" if self.bounds else ""
         return f"{printable(self.name)}: {text}" if self.name else text
 
     def __repr__(self) -> str:
         dtype = None if self.dtype is None else dtype_name(self.dtype)
         shown = [repr(self.shape).replace("Ellipsis", "..."), repr(dtype)]
-        shown += [f"{name}={value!r}" for name, value in changed_fields(self).items()]
+        for name, value in changed_fields(self).items():
+            shown.append(f"{name}={format_bounds(value) if name == 'bounds' else repr(value)}")
         return f"TensorMeta({', '.join(shown)})"
 
     def __eq__(self, other: object) -> bool:
@@ -474,7 +491,8 @@ def _unquantized(meta: TensorMeta) -> TensorMeta:
 
 def _unpickle(fields: dict[str, Any]) -> TensorMeta:
     # Stored pickles name this function. A field that one lacks has its default.
-    return assemble(TensorMeta, **(fields | {"dtype": unpickled_dtype(fields["dtype"])}))
+    dtype, bounds = unpickled_dtype(fields["dtype"]), map_bounds(fields.get("bounds"), read_only)
+    return assemble(TensorMeta, **(fields | {"dtype": dtype, "bounds": bounds}))
 
 
 @per_value
@@ -539,6 +557,9 @@ def transposed(values: Any, order: tuple[int, ...], layout: str | None = None) -
         layout=layout,
         sharding=sharding,
         quant=meta.quant and transposed_quant(meta.quant, order, transposed),
+        bounds=map_bounds(
+            meta.bounds, lambda x: x[(None,) * (len(order) - x.ndim)].transpose(order)
+        ),
     )
 
 
@@ -550,8 +571,11 @@ def as_float_dtype(dtype: Any) -> DType:
 
 
 def meta_of(x: Any) -> TensorMeta:
-    """The meta of an array, a Python scalar or a meta."""
-    return x if isinstance(x, TensorMeta) else meta_of_spec(spec_of_array(x))
+    """The meta of an array, a Python scalar, another library's spec or a meta."""
+    if isinstance(x, TensorMeta):
+        return x
+    fields = None if is_array(x) else fields_of_spec(x)
+    return TensorMeta(**fields) if fields else meta_of_spec(spec_of_array(x))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -21,6 +21,7 @@ from .paths import flatten_with_paths, join, matches
 from .shapes import as_bindings
 from .sharding.logical import Axes
 from .sharding.sharder import MAX_REPLICATED, Rules, Sharder
+from .spaces import spaces_in
 from .tensor import TensorMeta, as_float_dtype, bound, loads_of, meta_of
 from .value import Value, altered, assemble, is_value, per_value
 
@@ -130,10 +131,10 @@ class TreeMeta(Value):
             result = fn(path, meta) if with_path else fn(meta)
             if isinstance(result, TensorMeta) or result is None:
                 return result
-            described = as_tree(result, scalars=False)
-            if not described:
+            found = as_tree(result, scalars=False)
+            if not found:
                 raise TypeError(f"map's function must give metas or None, found {result!r}")
-            return described.tree
+            return found.tree
 
         results = self._flat.each(apply)
         if all(isinstance(result, TensorMeta) for result in results):
@@ -457,13 +458,19 @@ def as_tree(tree: Any, *, scalars: bool = True, opaque: bool = False) -> TreeMet
     for index, leaf in enumerate(leaves):
         if not is_value(leaf) and (is_described(leaf) or (scalars and is_number(leaf))):
             try:
-                leaves[index] = meta_of(leaf)
+                leaves[index] = meta_of(leaf) if is_array(leaf) else described(leaf)
             except MetaError as error:
                 raise located(paths[index], error) from None
     if any(isinstance(leaf, TreeMeta) for leaf in leaves):
         opened = [leaf.tree if isinstance(leaf, TreeMeta) else leaf for leaf in leaves]
         return as_tree(treedef.unflatten(opened), scalars=False, opaque=True)
     return from_parts(treedef, leaves, paths)
+
+
+def described(leaf: Any) -> TensorMeta | TreeMeta:
+    """The meta of a leaf that JAX cannot look into, which a space of spaces is too."""
+    spaces = spaces_in(leaf)
+    return meta_of(leaf) if spaces is None else as_tree(spaces)
 
 
 def flat_view(metas: Any) -> FlatTree:
@@ -500,7 +507,8 @@ def describe(x: Any, *, name: str | None = None, scalars: bool = True) -> Any:
     """The meta of arrays that exist. No data moves.
 
     Args:
-        x: Anything that has a shape and a dtype, a scalar, or a pytree of those.
+        x: Anything that has a shape and a dtype, a scalar, a Gymnasium space, or a pytree of
+            those.
         name: The tensor's name or, in a tree, the front of each tensor's.
         scalars: Whether Python ints and floats in a tree are tensors, and not carried as they are.
 

@@ -6,6 +6,7 @@ from typing import Any
 from .._check.comparison import compare, ignored_fields
 from .._check.pairing import Leaf, Rename, Side, idle_renames, renamed
 from .._check.report import Diff, with_idle
+from .._check.values.closeness import as_tolerance
 from .._files.stored import Stored
 from .._meta.errors import MetaError
 from .._meta.paths import as_strings, matches
@@ -26,6 +27,9 @@ def diff(
     subset: bool = False,
     rename: Rename | None = None,
     rules: Iterable[Rule] = (),
+    values: bool = False,
+    rtol: float = 0,
+    atol: float = 0,
 ) -> Diff:
     """Every way in which one tree departs from another.
 
@@ -40,21 +44,37 @@ def diff(
             drops a leaf.
         rules: With at least one `Rule`, the result is `load`'s verdict on `found` as its source,
             so a dtype that `load` casts and a stored sharding are no mismatch.
+        values: Whether to see the numbers too. Against a meta they must be as `check` wants them.
+            Between arrays they must be equal, NaN to NaN too, or close if they are floats.
+        rtol: Floats are close if they differ by at most this times the expected one's size,
+        atol: plus this.
 
     Returns:
         A `Diff`, which is empty if all agrees.
 
     Raises:
-        MetaError: `ignore` names no field, two leaves have one path, or `strict` has `rules`.
+        MetaError: `ignore` names no field, two leaves have one path, or options do not go together.
 
     >>> jm.diff({"w": jm.TensorMeta((2, 20), "float32")}, {"w": np.zeros((2, 10), "float32")})
     the tensor does not match
       w  shape  expected [2,20], found [2,10]
     """
     parsed, ignored, globs = parsed_rules(rules), ignored_fields(ignore), as_strings(skip)
+    tolerance = as_tolerance(rtol, atol)
+    if any(tolerance) and not values:
+        raise MetaError("rtol and atol are for values, so pass values=True")
     if not parsed:
-        ignored += ("extra",) if subset else ()
-        return compare(expected, found, strict=strict, ignore=ignored, skip=globs, rename=rename)
+        return compare(
+            expected,
+            found,
+            strict=strict,
+            ignore=(*ignored, "extra") if subset else ignored,
+            skip=globs,
+            rename=rename,
+            add_values=(lambda comparison: comparison.add_values(tolerance)) if values else None,
+        )
+    if values:
+        raise MetaError("with rules, diff sees only headers; load by them, and compare the result")
     if strict:
         raise MetaError("strict is about what makes jit retrace, so it does not go with rules")
     entries = entries_in(found)

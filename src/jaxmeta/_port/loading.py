@@ -8,7 +8,6 @@ from typing import Any, overload
 
 import jax
 
-from .._build.ambient import is_tracing
 from .._build.casting import cast_checked
 from .._build.data.from_data import require_stored_range
 from .._build.memory import require_room
@@ -21,6 +20,7 @@ from .._files.stored import Options, Stored
 from .._meta.dtypes import traits
 from .._meta.errors import MetaError, ReadError, located, locating
 from .._meta.placement import find_device
+from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
 from .._meta.tree import flat_view
 from .._meta.value import altered

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from .._build.ambient import own_settings
 from .._meta.errors import MetaError, MismatchError, ReadError, WriteError
 from .._meta.placement import is_abstract
+from .._meta.settings import own_settings
 
 _MESSAGE_BYTES = 4096
 _ERRORS = (ReadError, MismatchError, WriteError, MetaError)

@@ -78,7 +78,7 @@ class Quantized:
             if parts[1] is not None and not isinstance(parts[1], TensorMeta):
                 parts[1] = parts[1].astype(meta.dtype)
             if values is None:
-                values = altered(meta, quant=None)
+                values = altered(meta, quant=None, bounds=None)
                 parts = [x if x is None else _described(x, meta) for x in parts]
             elif any(isinstance(part, TensorMeta) for part in parts):
                 raise MetaError("the scales are only described; Quantized.from_real makes them")

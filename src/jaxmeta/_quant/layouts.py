@@ -9,25 +9,12 @@ import numpy as np
 from .._check.checks import check
 from .._meta.arrays import is_tensor
 from .._meta.dtypes import as_dtype, require_held, traits
+from .._meta.encoding import from_storage, spread
 from .._meta.errors import MetaError, locating
 from .._meta.host import as_array
 from .._meta.settings import explicit_transfers, stated_dtypes
-from .._meta.shapes import static
 from .._meta.tensor import TensorMeta, layout_of
 from .._meta.value import altered, per_value
-from .arithmetic import spread
-
-
-def from_storage(xp: Any, meta: Any, array: Any) -> Any:
-    """`array` in its logical shape, without the padding."""
-    if meta.layout is None or (axis := layout_of(meta).padded_axis) is None:
-        return array
-    (size,) = static((meta.shape[axis],))
-    if layout_of(meta).is_blocked:
-        *outer, block = array.shape
-        outer[axis] *= block
-        array = xp.moveaxis(array, -1, axis + 1).reshape(outer)
-    return array[(slice(None),) * axis + (slice(size),)]
 
 
 def to_storage(xp: Any, meta: Any, array: Any) -> Any:

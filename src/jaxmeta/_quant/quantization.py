@@ -10,14 +10,15 @@ import numpy as np
 
 from .._check.checks import check
 from .._meta.dtypes import DType, as_dtype, canonical_dtype, require_buildable, traits
+from .._meta.encoding import from_storage, spread
 from .._meta.errors import MetaError, located, locating
 from .._meta.host import as_array
 from .._meta.quant import scale_extremes, stored_range
 from .._meta.settings import explicit_transfers
 from .._meta.tensor import TensorMeta, array_spec, as_float_dtype
 from .._meta.value import altered, per_value
-from .arithmetic import decode, encode, require_usable_scale, spread
-from .layouts import from_storage, require_meta, stored_pattern, to_storage
+from .arithmetic import decode, encode, require_usable_scale
+from .layouts import require_meta, stored_pattern, to_storage
 
 
 def quantized(meta: TensorMeta, x: Any) -> jax.Array:
@@ -97,7 +98,7 @@ def require_quantized(meta: TensorMeta) -> None:
 @per_value
 def _anonymous(meta: TensorMeta) -> TensorMeta:
     """`meta` without the fields that would compile the same program again."""
-    return altered(meta, name=None, sharding=None, const=False)
+    return altered(meta, name=None, sharding=None, const=False, bounds=None)
 
 
 def _checked_reals(meta: TensorMeta, x: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from jax.sharding import NamedSharding
 
+from .._meta.bounds import format_bounds
 from .._meta.dtypes import dtype_name
 from .._meta.errors import MetaError, format_bytes
 from .._meta.flat import FlatTree
@@ -114,7 +115,8 @@ def _notes(tree: FlatTree) -> list[str]:
 
 
 def _dtype(meta: TensorMeta) -> str:
-    return dtype_name(meta.dtype) + (" quantized" if meta.quant else "")
+    text = dtype_name(meta.dtype) + (" quantized" if meta.quant else "")
+    return f"{text} in {format_bounds(meta.bounds)}" if meta.bounds else text
 
 
 def _sharding(meta: TensorMeta) -> str:

@@ -40,6 +40,7 @@ def from_data(
     xp: None = None,
     copy: bool | None = True,
     local: bool = False,
+    cast: bool = False,
 ) -> jax.Array: ...
 @overload
 def from_data(
@@ -51,6 +52,7 @@ def from_data(
     xp: Any = None,
     copy: bool | None = True,
     local: bool = False,
+    cast: bool = False,
 ) -> Any: ...
 def from_data(
     metas: Any,
@@ -61,6 +63,7 @@ def from_data(
     xp: Any = None,
     copy: bool | None = True,
     local: bool = False,
+    cast: bool = False,
 ) -> Any:
     """Arrays that hold your data, checked against the metas and placed as they say.
 
@@ -73,6 +76,8 @@ def from_data(
         xp: `numpy` or `torch`, for that library's arrays in place of JAX's.
         copy: `False` shares the data's memory or raises, and `None` shares it if it can.
         local: Whether `data` is only this process's part of a sharded array.
+        cast: Whether an array of another dtype is converted, on the host, as `load` would: floats
+            to floats, rounding, and integers to integers that hold every value.
 
     Returns:
         Arrays in the structure of `metas`.
@@ -98,13 +103,15 @@ def from_data(
         sharding = (find_device(device) or meta.sharding) if local else None
         if local and sharding is None:
             raise MetaError("local=True needs a sharding, to tell which part this process holds")
-        source = Data(path, meta, given, sharding and require_real(sharding))
+        source = Data(path, meta, given, sharding and require_real(sharding), cast=cast)
         source.compare(comparison)
         return source
 
     def as_stored(_: str, meta: TensorMeta, source: Data) -> TensorMeta:
         sharding = meta.sharding if device is None and library != "numpy" else None
-        return meta.replace(shape=source.shape, sharding=sharding, layout=None, quant=None)
+        return meta.replace(
+            shape=source.shape, sharding=sharding, layout=None, quant=None, bounds=None
+        )
 
     sources = flat.each(take, found)
     _infer_flat_shapes(sources, comparison)

@@ -17,12 +17,12 @@ from ..._meta.arrays import has_values, is_array, is_tensor
 from ..._meta.dtypes import STRING, as_dtype, dtype_name, packed_bytes, traits
 from ..._meta.errors import MetaError
 from ..._meta.expressions import Polynomial
-from ..._meta.host import as_array, to_numpy
+from ..._meta.host import as_array, fetch, to_numpy
 from ..._meta.placement import splits_of
+from ..._meta.settings import is_tracing, own_settings
 from ..._meta.shapes import format_shape, has_rank
 from ..._meta.tensor import TensorMeta, meta_of
-from ..ambient import is_tracing, own_settings
-from ..casting import cast_checked
+from ..casting import cast_array, cast_checked
 from . import raw_bytes
 
 _ASK = "give shape=, or bind the meta's dims"
@@ -31,7 +31,9 @@ _ASK = "give shape=, or bind the meta's dims"
 class Data:
     """One tensor's data. `shape` is that of the whole stored array, once it is known."""
 
-    def __init__(self, path: str, meta: TensorMeta, data: Any, local_to: Any) -> None:
+    def __init__(
+        self, path: str, meta: TensorMeta, data: Any, local_to: Any, *, cast: bool
+    ) -> None:
         self.path, self.meta, self.original = path, meta, data
         self.shape: Any = None
         self.share = () if local_to is None else _share_of_process(local_to)
@@ -42,6 +44,10 @@ class Data:
             data = self.original = as_array(data)
         self.is_raw = isinstance(data, bytes | bytearray | memoryview | mmap.mmap)
         self.typed = _typed_arrays(data)
+        if cast and any(_is_castable(x, meta) for x in self.typed):
+            # A row that is a whole array is cast by itself, since rows may differ in dtype.
+            data = jax.tree.map(lambda x: _cast(x, meta), data)
+            self.typed = _typed_arrays(data)
         if self.is_raw:
             is_whole = memoryview(data).c_contiguous
             data = np.frombuffer(data if is_whole else bytes(data), np.uint8)
@@ -66,6 +72,12 @@ class Data:
         for typed in {as_dtype(x): x for x in self.typed}.values():
             wanted, found = TensorMeta((), self.meta.dtype), meta_of(typed)
             for field, left, right, note in differences(wanted, found, (None, typed), strict=False):
+                if _is_castable(typed, self.meta):
+                    note = (
+                        f"{note}, or pass cast=True"
+                        if ".astype" in note or ".to(" in note
+                        else "pass cast=True"
+                    )
                 comparison.record(Mismatch(self.path, field, left, right), note)
         if not self.is_flat:
             shape = tuple(self.data.shape)
@@ -162,6 +174,19 @@ def _typed_arrays(data: Any) -> list[Any]:
         first = first[0]
     return (
         [x for x in jax.tree.leaves(data) if is_array(x)] if is_array(first) and first.ndim else []
+    )
+
+
+def _is_castable(array: Any, meta: TensorMeta) -> bool:
+    kind = traits(as_dtype(array)).kind
+    is_stored = meta.quant is not None and kind == "float"
+    is_alike = kind == traits(meta.dtype).kind and kind in ("int", "float", "complex")
+    return is_alike and not is_stored and as_dtype(array) is not meta.dtype
+
+
+def _cast(data: Any, meta: TensorMeta) -> Any:
+    return (
+        cast_array(fetch(data), meta.dtype) if is_array(data) and _is_castable(data, meta) else data
     )
 
 

@@ -5,10 +5,10 @@ from typing import Any, Literal, overload
 
 import jax
 
+from ..._meta.settings import is_tracing, settings
 from ..._meta.tensor import TensorMeta, array_spec, is_encoded
 from ..._meta.tree import TreeMeta, flat_view
 from ..._meta.value import per_value
-from ..ambient import is_tracing, settings
 from ..casting import SCALARS, scalar_if_possible
 from ..memory import require_room
 from ..resolving import Verb, library_of, resolve

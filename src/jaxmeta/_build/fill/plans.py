@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from ..._meta.dtypes import traits
 from ..._meta.errors import MetaError, located
 from ..._meta.placement import is_offloaded, platform_of
+from ..._meta.settings import default_device, is_tracing, needs_own_settings, own_settings
 from ..._meta.tensor import TensorMeta
-from ..ambient import default_device, is_tracing, needs_own_settings, own_settings
 from ..casting import scalar_caster
 from ..placing import Target, place
 from .programs import batches, host_views, over_tracers, program

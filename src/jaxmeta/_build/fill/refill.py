@@ -12,9 +12,9 @@ from ..._meta.dtypes import as_dtype
 from ..._meta.errors import MetaError, located
 from ..._meta.paths import flatten_with_paths
 from ..._meta.placement import is_offloaded, require_whole_values
+from ..._meta.settings import default_device, is_tracing, settings
 from ..._meta.tree import flatten
 from ..._meta.value import is_value
-from ..ambient import default_device, is_tracing, settings
 from ..casting import SCALARS, scalar_if_possible
 from ..placing import Target
 from ..resolving import require_dtype

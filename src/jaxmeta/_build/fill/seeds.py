@@ -9,13 +9,14 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from ..._meta.dtypes import STRING, DType, traits
+from ..._meta.encoding import spread
 from ..._meta.errors import MetaError
 from ..._meta.quant import is_plain_zero, stored_range
 from ..._meta.shapes import format_shape
 from ..._meta.symbolic import buildable_shape
 from ..._meta.tensor import TensorMeta, is_encoded
 from ..._meta.value import altered
-from ..._quant.arithmetic import encode, require_usable_scale, spread, working_dtype
+from ..._quant.arithmetic import encode, require_usable_scale, working_dtype
 from ..._quant.layouts import to_storage, without_scale
 from ..casting import SCALARS, cast_checked
 from ..placing import Target
@@ -106,7 +107,7 @@ def needs_encoding(meta: TensorMeta, value: Any) -> bool:
 
 def real_seed(meta: TensorMeta, target: Target, value: Any, *, in_tree: bool) -> RealSeed:
     shape = buildable_shape(meta.shape)
-    meta = altered(meta, name=None, sharding=None)
+    meta = altered(meta, name=None, sharding=None, bounds=None)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((meta, value)))
     if is_traced and target.library != "jax":
         raise MetaError("traced values cannot fill an array on the host")

@@ -125,10 +125,19 @@ def _tensor(body: Any) -> TensorMeta:
     if fields["shape"]:
         dims = _each_typed(fields["shape"], "shape", int, str, NoneType)
         fields["shape"] = [... if dim == "..." else dim for dim in dims]
-    for key, read in (("sharding", _sharding), ("quant", _quant)):
+    for key, read in (("sharding", _sharding), ("quant", _quant), ("bounds", _bounds)):
         if key in fields:
             fields[key] = read(fields[key])
     return TensorMeta(**fields)
+
+
+def _bounds(body: list[Any]) -> list[Any]:
+    def read(bound: Any, depth: int) -> Any:
+        if isinstance(bound, list) and depth < MAX_NESTING:
+            return [read(item, depth + 1) for item in bound]
+        return float(bound) if bound in ("inf", "-inf") else _typed(bound, "a bound", int, float)
+
+    return [None if bound is None else read(bound, 0) for bound in body]
 
 
 def _sharding(body: Any) -> NamedSharding:

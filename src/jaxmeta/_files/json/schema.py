@@ -15,7 +15,7 @@ SCHEMAS: dict[str, tuple[dict[str, Types], dict[str, Types]]] = {
     "document": ({"format": (str,), "version": (int,), "value": (dict,)}, {}),
     "tensor": (
         {"shape": (list, NoneType), "dtype": (str, NoneType)},
-        {"name": (str,), "sharding": (dict,), "layout": (str,), "quant": (dict,)}
+        {"name": (str,), "sharding": (dict,), "layout": (str,), "quant": (dict,), "bounds": (list,)}
         | dict.fromkeys(("weak_type", "const"), (bool,)),
     ),
     "sharding": (

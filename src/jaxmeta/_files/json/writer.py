@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from ..._meta.bounds import Bounds
 from ..._meta.dtypes import as_dtype, dtype_name, traits
 from ..._meta.errors import MetaError, ReadError, format_bytes
 from ..._meta.graph import GraphMeta, OperationMeta
@@ -132,15 +133,24 @@ def _tensor(meta: TensorMeta) -> dict[str, Any]:
     fields = changed_fields(meta)
     if not isinstance(meta.sharding, NamedSharding):
         fields.pop("sharding", None)
-    for name, write in (("sharding", _sharding), ("quant", _quant)):
+    for name, write in (("sharding", _sharding), ("quant", _quant), ("bounds", _bounds)):
         if name in fields:
             fields[name] = write(fields[name])
     is_newer = any(isinstance(dim, str) and is_variadic(dim) for dim in meta.shape or ())
-    return (_Newer if is_newer else dict)(
+    return (_Newer if is_newer or meta.bounds else dict)(
         shape=meta.shape and ["..." if dim is ... else dim for dim in meta.shape],
         dtype=None if meta.dtype is None else dtype_name(meta.dtype),
         **fields,
     )
+
+
+def _bounds(bounds: Bounds) -> list[Any]:
+    def spelled(bound: Any) -> Any:
+        if isinstance(bound, list):
+            return list(map(spelled, bound))
+        return repr(bound) if bound in (math.inf, -math.inf) else bound
+
+    return [spelled(np.asarray(bound).tolist()) for bound in bounds]
 
 
 def _sharding(sharding: NamedSharding) -> dict[str, Any]:

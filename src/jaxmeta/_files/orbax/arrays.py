@@ -110,7 +110,7 @@ class Array:
                     last.clear()
                     held = self._whole_chunks(box)
                     last[held] = self.store[*(slice(*ends) for ends in held)].read().result()
-            within = (slice(a - c, b - c) for (a, b), (c, _) in zip(box, held, strict=True))
+            within: Any = (slice(a - c, b - c) for (a, b), (c, _) in zip(box, held, strict=True))
             out[...] = last[held][*within, ...]
 
         yield read

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._meta.errors import ReadError
 from ..._meta.host import HostArray
-from ..opening import reading, require_file, visible_names
+from ..opening import reading, require_file
 from ..protos.values import Decoded, is_loadable
 from ..raw import SeenFile
 from ..stored import Stored
@@ -60,7 +60,7 @@ class _Checkpoint:
 
 
 def _require_shards(folder: Path, least_bytes: int) -> None:
-    names = filter(None, map(_SHARD.fullmatch, visible_names(folder, "variables.data-*")))
+    names = filter(None, (_SHARD.fullmatch(x.name) for x in folder.glob("variables.data-*")))
     counts = {int(name[1]) for name in names} or {1}
     # A save over an older one may leave that one's shards behind, so any whole set will do.
     faults = []

@@ -43,7 +43,7 @@ def chunks_of(meta: TensorMeta, copies: Sequence[Copy]) -> Iterator[Chunk]:
         edges = sorted({edge for span in spans for edge in span[0]})
         needed[0] = [pair for interval in needed[0] for pair in _cut_at(edges, *interval)]
     for region in itertools.product(*needed):
-        for box in _pieces(region, CHUNK_BYTES // meta.dtype.itemsize):
+        for box in pieces(region, CHUNK_BYTES // meta.dtype.itemsize):
             inside = []
             for copy, span in zip(copies, spans, strict=True):
                 if all(c <= a and b <= d for (a, b), (c, d) in zip(span, box, strict=True)):
@@ -107,7 +107,7 @@ def _cut_at(edges: list[int], start: int, stop: int) -> Iterable[tuple[int, int]
     return itertools.pairwise([start, *(edge for edge in edges if start < edge < stop), stop])
 
 
-def _pieces(box: Box, most: int) -> Iterator[Box]:
+def pieces(box: Box, most: int) -> Iterator[Box]:
     """Boxes of up to `most` elements, each a whole number of the longest rows that fit."""
     if volume(box) <= most:
         yield box
@@ -117,5 +117,5 @@ def _pieces(box: Box, most: int) -> Iterator[Box]:
     count = most // volume(inner)
     count = max(count - count % 8 * (count > 8), 1)
     for at in range(start, stop, count):
-        for rest in _pieces(inner, most):
+        for rest in pieces(inner, most):
             yield (at, min(at + count, stop)), *rest

@@ -6,11 +6,10 @@ import math
 import re
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from ..._build.casting import cast_checked
-from ..._meta.dtypes import DType, as_dtype, integer_range, traits
+from ..._build.casting import cast_array
+from ..._meta.dtypes import DType, traits
 from ..._meta.errors import MetaError
 from ..._meta.host import HostArray
 from ..rules.rule import Rule
@@ -39,26 +38,8 @@ def converted(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -
     values = values[*(slice(None if stride else 1) for stride in values.strides), ...]
     if rule.scale != 1 or rule.offset != 0:
         values = _scaled(values, dtype, rule, is_saving=is_saving)
-    if not _holds_all(dtype, as_dtype(values)):
-        if values.dtype.isbuiltin == 2:
-            # ml_dtypes' own reductions are slow.
-            values = values.astype(np.float32 if traits(values.dtype).kind == "float" else np.int8)
-        low, high = _safe_range(dtype)
-        if (
-            values.dtype.kind == "c"
-            or not low <= values.min().item() <= values.max().item() <= high
-        ):
-            values = _cast_slowly(values, dtype)
-    if values.dtype.isbuiltin == dtype.isbuiltin == 2 and values.dtype != dtype:
-        # Not every pair of ml_dtypes' types has a cast.
-        values = values.astype(np.float32)
-    with np.errstate(invalid="ignore"):
-        return np.broadcast_to(values.astype(dtype, copy=False), repeated.shape)
-
-
-def _cast_slowly(values: HostArray, dtype: DType) -> HostArray:
     try:
-        return cast_checked(values, dtype)
+        return np.broadcast_to(cast_array(values, dtype), repeated.shape)
     except MetaError as error:
         # The index is one within this block, which means nothing to the caller.
         raise MetaError(re.sub(r" at index \[.*?\]", "", str(error))) from None
@@ -86,29 +67,6 @@ def _scaled(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> 
                     f"the value {values[lost][0]} overflows by the scale and the offset"
                 )
     return result
-
-
-@functools.lru_cache(maxsize=1024)
-def _holds_all(target: DType, source: DType) -> bool:
-    """Whether no value of `source` can be out of `target`'s range."""
-    row = traits(target)
-    if row.kind == "int":
-        (low, high), (least, most) = integer_range(target), integer_range(source)
-        return low <= least and most <= high
-    if target is source:
-        return True
-    # Only the wider floats are sure to have infinities, NaN, a zero and a sign.
-    return row.bits >= 16 and float(ml_dtypes.finfo(source).max) <= float(
-        ml_dtypes.finfo(target).max
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _safe_range(dtype: DType) -> tuple[float, float]:
-    if traits(dtype).kind == "int":
-        return integer_range(dtype)
-    info = ml_dtypes.finfo(dtype)
-    return float(info.min), float(info.max)
 
 
 def _copy(source: HostArray, target: HostArray) -> None:

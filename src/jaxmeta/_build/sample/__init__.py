@@ -1,0 +1,1 @@
+"""Random arrays within their bounds."""

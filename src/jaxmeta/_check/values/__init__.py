@@ -1,0 +1,1 @@
+"""`values=True`: the numbers, looked at where they are."""

@@ -1,0 +1,187 @@
+"""`values=True`, and `cast=True`."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+
+import jaxmeta as jm
+from jaxmeta import TensorMeta as T
+from jaxmeta.__main__ import main
+
+NAN, INF = float("nan"), float("inf")
+BATCH = jm.TreeMeta({"ids": T(("b", 2), "int32", bounds=(0, 50256)), "x": T(("b",), "bfloat16")})
+
+
+@pytest.fixture(params=["numpy", "jax", "auto", "explicit"])
+def put(request, auto_mesh, explicit_mesh):
+    meshes = {"auto": auto_mesh, "explicit": explicit_mesh}
+    place = jax.NamedSharding(meshes[request.param], P("data")) if request.param in meshes else None
+    return (lambda x: x) if request.param == "numpy" else lambda x: jax.device_put(x, place)
+
+
+def test_a_mismatch_gives_the_bound_the_count_and_the_first(put):
+    good = {"ids": np.full((4, 2), 50256, "int32"), "x": np.zeros(4, jnp.bfloat16)}
+    bad = jax.tree.map(np.copy, good)
+    bad["ids"][2:, 1], bad["x"][3] = (50257, -1), NAN
+    for _ in range(2):
+        assert jm.check(BATCH, put(good), values=True) == jm.check(BATCH, put(bad)) == {"b": 4}
+        with pytest.raises(jm.MismatchError) as caught:
+            jm.check(BATCH, put(bad), values=True)
+    assert str(caught.value).splitlines()[1:] == [
+        "  ids  values  expected values from 0 to 50256, "
+        "found 2 of 8 outside: first 50257 at [2, 1]",
+        "  x    values  expected finite values, found 1 of 4 outside: first nan at [3]",
+    ]
+    assert caught.value.diff[0] == ("ids", "values", (0, 50256), 50257)
+    assert not jm.diff(BATCH, put(bad), values=True, ignore="values")
+
+
+@pytest.mark.parametrize("convert", [np.array, jnp.array])
+@pytest.mark.parametrize(
+    ("dtype", "bounds", "good", "bad"),
+    [
+        ("float32", (0, INF), [0, INF], [0, NAN]),
+        ("float32", (0, None), [0, 3e38], [0, INF]),
+        ("float16", (-INF, 0.1), [-INF, 0.1], [0, 0.101]),
+        ("float8_e5m2", None, [0, 1], [0, -INF]),
+        ("float32", ([0, 5], [1, 6]), [1, 5], [0, 0]),
+        ("uint32", (0, 2**32 - 2), [0, 2**32 - 2], [0, 2**32 - 1]),
+        ("int4", (-1, 1), [-1, 1], [0, 2]),
+        ("bool", (1, 1), [1, 1], [1, 0]),
+        ("complex64", None, [0, 3e38 + 3e38j], [0, complex(0, NAN)]),
+    ],
+)
+def test_each_kind_of_bound(convert, dtype, bounds, good, bad):
+    meta = T((2,), dtype, bounds=bounds)
+    jm.check(meta, convert(np.array(good, dtype)), values=True)
+    with pytest.raises(jm.MismatchError, match=r"1 of 2 outside: .* at \[1\]"):
+        jm.check(meta, convert(np.array(bad, dtype)), values=True)
+
+
+def test_numbers_empty_arrays_and_other_faults_go_together():
+    metas = {
+        "n": T((), "int64", bounds=(0, 2**62)),
+        "e": T((0,), "f32"),
+        "s": T((2,), "f32"),
+        "u": T((1,), None),
+    }
+    value = {"n": 2**62 + 1, "e": jnp.ones(0), "s": np.full(3, NAN, "f4"), "u": np.array([INF])}
+    found = jm.diff(metas, value, values=True)
+    assert [x[:2] for x in found] == [("s", "shape"), ("n", "values"), ("u", "values")]
+
+
+def test_a_whole_tree_takes_one_wait(auto_mesh):
+    arrays = [jnp.ones(size) for size in (1, 2, 5000)]
+    arrays.append(jax.device_put(jnp.ones(8), jax.NamedSharding(auto_mesh, P("data"))))
+    for expected in (jm.describe(arrays), arrays):
+        with mock.patch("jax.device_get", wraps=jax.device_get) as waits:
+            assert not jm.diff(expected, arrays, values=True)
+        (fetched,) = [x for call in waits.call_args_list if (x := jax.tree.leaves(call.args))]
+        assert all(np.ndim(x) == 0 for x in fetched)
+
+
+def test_checked_sees_arguments_and_results():
+    unit = T((), "f32", bounds=(0, 1))
+    double = jm.checked({"x": unit}, returns=unit, values=True)(lambda x: 2 * x)
+    assert double(np.float32(0.5)) == double(0.5) == 1
+    for x, part in [(0.75, "result"), (2, "arguments")]:
+        with pytest.raises(jm.MismatchError, match=f"in the {part}"):
+            double(jnp.float32(x))
+    for traced in (
+        double,
+        lambda x: jm.check(unit, x, values=True),
+        lambda x: jm.diff(x, x, values=True),
+    ):
+        with pytest.raises(jm.MetaError, match="outside jit"):
+            jax.jit(traced)(0.5)
+
+
+def test_a_transposed_square_weight_is_found(put):
+    weight = np.arange(1, 17, dtype="float32").reshape(4, 4)
+    assert not jm.diff(weight, put(weight), values=True)
+    assert str(jm.diff(weight, put(weight.T), values=True)).endswith(
+        "12 of 16 differ: most by 9 at [0, 3] (expected 4.0, found 13.0), "
+        "and relatively by 2.25 at [0, 3]"
+    )
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+def test_floats_are_as_close_as_numpy_finds_them(convert):
+    values = np.float32([0, 1, 1.25, -1, 3e38, -3e38, INF, -INF, NAN])
+    a, b = np.meshgrid(values, values)
+    for rtol, atol in [(0, 0), (0.2, 0), (0, 1), (0.25, 0.5)]:
+        with np.errstate(all="ignore"):
+            count = np.sum(~np.isclose(b, a, rtol, atol, equal_nan=True))
+        assert f" {count} of 81" in str(jm.diff(convert(a), b, values=True, rtol=rtol, atol=atol))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "words"),
+    [
+        (np.int64(2**62), np.int64(2**62 + 1), "most by 1 "),
+        (np.int64(-1), np.uint64(2**64 - 1), "most by 18,446,744,073,709,551,616"),
+        (jnp.int32(-(2**31)), jnp.int32(2**31 - 1), "most by 4,294,967,295"),
+        (jnp.int32(0), np.int64(2**32), "most by 4,294,967,296"),
+        (2**53, 2**53 + 1, "most by 1 "),
+        (jax.random.key(0), jax.random.key(1), "1 of 2 differ"),
+        (np.array(["a", "b"]), np.array(["a", "c"]), "first at [1], expected 'b', found 'c'"),
+    ],
+)
+def test_integers_keys_and_text_compare_exactly(a, b, words):
+    assert words in str(jm.diff({"x": a}, {"x": b}, values=True, rtol=0.5, ignore="dtype"))
+    assert not jm.diff({"x": b}, {"x": b}, values=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"values": True}, "^w: values=True needs arrays"),
+        ({"atol": 1}, "pass values=True"),
+        ({"values": True, "rtol": -1}, "not negative"),
+        ({"values": True, "rules": [jm.Rule("w", "w")]}, "only headers"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(options, message):
+    with pytest.raises(jm.MetaError, match=message):
+        jm.diff({"w": np.ones(1)}, jm.describe({"w": np.ones(1)}), **options)
+
+
+def test_the_command_line_tells_which_weights_changed(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("jaxmeta._port.moving.chunks.CHUNK_BYTES", 256)
+    monkeypatch.chdir(tmp_path)
+    old = {"same": np.full(40, NAN, "f4"), "w": np.ones((9, 20), "f4"), "none": np.ones(0, "f4")}
+    new = {"same": old["same"], "v": old["w"].copy(), "none": old["none"]}
+    new["v"][0, 3], new["v"][7, 18] = 1.25, 1.5
+    jm.save(old, "old")
+    np.savez_compressed("new.npz", **new)
+    command = ["diff", "old", "new.npz", "--rename", "v=w"]
+    assert [
+        main([*command, *more]) for more in ([], ["--values", "--rtol", "0.5"], ["--values"])
+    ] == [0, 0, 1]
+    assert capsys.readouterr().out.endswith(
+        "1 of 3 tensors does not match\n  w  values  2 of 180 differ: most by 0.5 at [7, 18] "
+        "(expected 1.0, found 1.5), and relatively by 0.5 at [7, 18]\n"
+    )
+    (tmp_path / "old.json").write_text(jm.to_json(jm.read("old")))
+    assert main(["diff", "old", "old.json", "--values"]) == main([*command, "--atol", "1"]) == 2
+
+
+def test_cast_takes_what_loaders_give():
+    batch = {"ids": np.int64([[1, 2]]), "x": [np.float64([0.1])[0]]}
+    assert jm.from_data(BATCH, batch, cast=True)["ids"].tolist() == [[1, 2]]
+    rows = [np.float64([0.1]), jnp.float32(np.array([3]))]
+    assert jm.from_data(T((2, 1), "bf16"), rows, cast=True).tolist() == [[0.10009765625], [3]]
+    with pytest.raises(jm.MismatchError, match="cast=True"):
+        jm.from_data(BATCH, batch)
+    for dtype, data, message in [
+        ("int32", np.int64([2**40]), "^x: the value 1099511627776 at index"),
+        ("float16", np.float32([1e5]), "greatest value"),
+        ("int32", np.float32([1]), "dtype"),
+        ("float32", np.int32([1]), "dtype"),
+    ]:
+        with pytest.raises(jm.MetaError, match=message):
+            jm.from_data({"x": T((1,), dtype)}, {"x": data}, cast=True)
