@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from .._meta.arrays import has_values, is_concrete, is_number, is_torch
 from .._meta.dtypes import DType, allows_explicit_x64, canonical_dtype, dtype_name, traits
+from .._meta.layouts import blocks_of
 from .._meta.placement import format_sharding, is_abstract, is_offloaded, pending_sums, splits_of
 from .._meta.quant import blocks_by_axis, same_values, stored_range
 from .._meta.tensor import TensorMeta
@@ -41,11 +42,18 @@ def differences(
             reads_alike = format_sharding(expected.sharding) == format_sharding(sharding)
             note = "on other devices, or in another order" if reads_alike else ""
             yield "sharding", expected.sharding, sharding, note
-    if expected.layout and found.layout and expected.layout != found.layout:
+    if expected.layout != found.layout and _both_tell_layouts(expected, found, values):
         yield "layout", expected.layout, found.layout, ""
     if expected.quant and found.quant and not _same_quantization(expected, found):
         reads_alike = repr(expected.quant) == repr(found.quant)
         yield "quant", expected.quant, found.quant, "the values differ" if reads_alike else ""
+
+
+def _both_tell_layouts(expected: TensorMeta, found: TensorMeta, values: tuple[Any, Any]) -> bool:
+    if blocks_of(expected.layout) or blocks_of(found.layout):
+        # A meta without blocks says that it has none, while an array is what they decode to.
+        return all(isinstance(value, TensorMeta) for value in values)
+    return bool(expected.layout and found.layout)
 
 
 def _kind_of(array: Any) -> str:

@@ -17,6 +17,21 @@ _PACKED = {
 }
 _BATCH_LETTERS = "NBAEFGJ"
 _PACKED_NAME = re.compile(f"[{_BATCH_LETTERS}]*?({'|'.join(_PACKED)})")
+_BLOCKS_NAME = re.compile(r"([A-Z][A-Z0-9_]*)\(([1-9][0-9]{0,8})B/([1-9][0-9]{0,8})\)")
+
+
+class Blocks(NamedTuple):
+    """How a file encodes a tensor: each `length` elements of a row in `nbytes` bytes.
+
+    It is a layout with no letters, which only files have. Arrays hold the decoded values.
+    """
+
+    encoding: str
+    length: int
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"{self.encoding}({self.nbytes}B/{self.length})"
 
 
 class Layout(NamedTuple):
@@ -25,6 +40,7 @@ class Layout(NamedTuple):
     padded_axis: int | None = None
     multiple: int = 1
     is_blocked: bool = False
+    blocks: Blocks | None = None
 
     def storage_shape(self, shape: Shape) -> Shape:
         if self.padded_axis is None:
@@ -38,7 +54,7 @@ class Layout(NamedTuple):
         return tuple(dims)
 
     def require_rank(self, shape: Shape | None) -> None:
-        if not has_rank(shape) or len(shape) != len(self.letters):
+        if not self.blocks and (not has_rank(shape) or len(shape) != len(self.letters)):
             raise MetaError(
                 f"layout {self.name} has {len(self.letters)} axes, "
                 f"which does not fit shape {format_shape(shape)}"
@@ -46,16 +62,22 @@ class Layout(NamedTuple):
 
     def permutation_to(self, target: "Layout") -> tuple[int, ...]:
         """For each axis of `target`, its place in this layout."""
-        if sorted(self.letters) != sorted(target.letters):
+        if self.blocks or sorted(self.letters) != sorted(target.letters):
             raise MetaError(f"cannot turn {self.name} into {target.name}, which has other letters")
         return tuple(map(self.letters.index, target.letters))
 
     def batched(self, count: int) -> str:
         """This layout's name, behind `count` letters that it does not use."""
+        if self.blocks:
+            return self.name
         unused = [letter for letter in _BATCH_LETTERS if letter not in self.letters]
         if count > len(unused):
             raise MetaError(f"layout {self.name} has no letters left for {count} batch dims")
         return "".join(reversed(unused[:count])) + self.name
+
+
+def blocks_of(layout: str | None) -> Blocks | None:
+    return None if layout is None else parse_layout(layout).blocks
 
 
 @functools.lru_cache(maxsize=256)
@@ -63,6 +85,8 @@ def parse_layout(spelling: str) -> Layout:
     if not isinstance(spelling, str):
         raise TypeError(f'a layout is a str such as "NHWC", found {spelling!r}')
     name = spelling.upper()
+    if encoded := _BLOCKS_NAME.fullmatch(name):
+        return Layout(name, "", blocks=Blocks(encoded[1], int(encoded[3]), int(encoded[2])))
     letters = re.sub("[^A-Z]", "", name)
     packed = _PACKED_NAME.fullmatch(name)
     is_valid = spelling.isascii() and letters and (packed or letters == name)

@@ -27,7 +27,7 @@ from .dtypes import (
     unpickled_dtype,
 )
 from .errors import MetaError, located, printable
-from .layouts import Layout, parse_layout
+from .layouts import Layout, blocks_of, parse_layout
 from .quant import (
     QuantParams,
     batched_quant,
@@ -195,7 +195,7 @@ class TensorMeta(Described):
         >>> jm.TensorMeta((2, 3), "int4").nbytes
         3
         """
-        own = packed_bytes(math.prod(static(self.storage_shape)), self.dtype)
+        own = _bytes_of(self, math.prod(static(self.storage_shape)))
         return own + sum(meta.nbytes for meta in self._quant_metas())
 
     @property
@@ -328,7 +328,8 @@ class TensorMeta(Described):
         dtype = as_float_dtype(dtype)
         if self.dtype is None or traits(self.dtype).kind != "float" or self.quant is not None:
             return self
-        return altered(self, dtype=dtype, weak_type=False)
+        layout = None if blocks_of(self.layout) else self.layout
+        return altered(self, dtype=dtype, weak_type=False, layout=layout)
 
     def canonical(self) -> TensorMeta:
         """A meta with dtypes as JAX would now hold them: 32 bits wide, unless x64 is on.
@@ -483,12 +484,18 @@ def array_spec(meta: TensorMeta) -> ArraySpec:
     return ArraySpec(meta.storage_shape, meta.dtype, meta.sharding, meta.weak_type, meta._varying)
 
 
+def _bytes_of(meta: TensorMeta, count: int) -> int:
+    if blocks := blocks_of(meta.layout):
+        return -(-count // blocks.length) * blocks.nbytes
+    return packed_bytes(count, meta.dtype)
+
+
 def loads_of(meta: TensorMeta) -> list[tuple[Sharding | None, int]]:
     """The sharding and the bytes per device of the values, the scale and the zero point."""
     shape = static(meta.storage_shape)
     if meta.sharding is not None:
         shape = static(placement.shard_shape(meta.sharding, shape))
-    own = meta.sharding, packed_bytes(math.prod(shape), meta.dtype)
+    own = meta.sharding, _bytes_of(meta, math.prod(shape))
     return [own, *(load for part in meta._quant_metas() for load in loads_of(part))]
 
 
