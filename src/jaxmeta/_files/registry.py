@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from . import hub, numpy, orbax, safetensors, tensorflow
+from . import gguf, hub, msgpack, numpy, orbax, safetensors, tensorflow, torch
 from .json import file as json_file
 from .json.schema import MAX_LENGTH
 from .onnx import model as onnx
@@ -55,4 +55,19 @@ FORMATS = [
     Format(".npy", ("*.npy",), numpy.read_npy),
     Format(".npz", ("*.npz",), numpy.read_npz, in_folder="*.npz"),
     Format("an index or jaxmeta's JSON", ("*.json",), json_file.read_file, max_bytes=MAX_LENGTH),
+    Format(
+        "PyTorch",
+        ("*.pt", "*.pth", "*.bin", "*.ckpt"),
+        torch.read_file,
+        in_folder="pytorch_model.bin",
+        is_start=torch.is_start,
+    ),
+    Format("GGUF", ("*.gguf",), gguf.read_file, in_folder="*.gguf", is_start=gguf.is_start),
+    Format(
+        "Flax msgpack",
+        ("*.msgpack",),
+        msgpack.read_file,
+        in_folder="*.msgpack",
+        is_start=msgpack.is_start,
+    ),
 ]

@@ -1,0 +1,220 @@
+import argparse
+import sys
+import types
+import warnings
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxmeta as jm
+from jaxmeta.__main__ import main
+from jaxmeta._files.leaves import InMemory
+from jaxmeta._files.reading import contents_of
+
+
+def rezip(path, change=lambda name, data: data, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, data in reversed(members.items()):
+            archive.writestr(name, change(name, data))
+
+
+def views(torch):
+    base = torch.arange(192.0).reshape(8, 24)
+    return {
+        "base": base,
+        "tied": base,
+        "rows": base[4:],
+        "turned": base.T,
+        "stepped": base[::2, 1::3],
+        "permuted": base.reshape(4, 6, 8).bfloat16().permute(2, 0, 1),
+        "expanded": base[1].expand(4, 24),
+        "mask": (base > 50).T,
+        "conjugate": (base * 1j).conj(),
+        "negated": (base * 1j).conj().imag,
+        "parameter": torch.nn.Parameter(base + 1),
+    }
+
+
+@pytest.mark.parametrize("kind", ["zip", "legacy", "rezipped", "compressed"])
+def test_views_and_shared_storage_load_into_shards(torch, tmp_path, monkeypatch, auto_mesh, kind):
+    monkeypatch.setattr("jaxmeta._files.strided._WINDOW_BYTES", 100)
+    tensors, path = views(torch), tmp_path / "no_suffix"
+    torch.save(tensors, path, _use_new_zipfile_serialization=kind != "legacy")
+    if kind in ("rezipped", "compressed"):
+        path = path.rename(tmp_path / "m.pth")
+        rezip(path, compression=zipfile.ZIP_DEFLATED * (kind == "compressed"))
+    assert not jm.diff(tensors, jm.read(path))
+    sharding = NamedSharding(auto_mesh, P("data", "model"))
+    loaded = jm.load(jm.read(path).map(lambda meta: meta.replace(sharding=sharding)), path)
+    assert {key: x.tolist() for key, x in loaded.items()} == {
+        key: x.tolist() for key, x in tensors.items()
+    }
+    held = {x.key for x in contents_of(path).stored if isinstance(x.data, InMemory)}
+    assert held == ({"conjugate", "negated"} if "zip" in kind else tensors.keys())
+
+
+def test_a_training_checkpoint_gives_its_tensors_and_numbers(torch, tmp_path, capsys):
+    def save(name, width):
+        state = {
+            "model": torch.nn.Sequential(torch.nn.Linear(2, width)).state_dict(),
+            "optimizer": {"state": {0: {"step": torch.tensor(4.0)}}, "betas": (0.9, 0.99)},
+            "epoch": 3,
+            "empty": torch.ones(0, 2),
+            "eighths": torch.ones(2).to(torch.float8_e4m3fn),
+        }
+        others = {"name": "run", "best": None, "dtype": torch.float16, "seed": 2**100}
+        torch.save(state | others, tmp_path / name)
+        return state, str(tmp_path / name)
+
+    (state, path), (_, wider) = save("a.ckpt", 3), save("b.bin", 4)
+    metas = jm.read(path)
+    assert not jm.diff(state, metas)
+    loaded = jm.load(metas, path)
+    assert loaded["model"][0]["weight"].tolist() == state["model"]["0.weight"].tolist()
+    assert (loaded["epoch"], loaded["eighths"].tolist()) == (3, [1, 1])
+    assert jm.load(state, path, xp=np)["optimizer"]["betas"] == (0.9, 0.99)
+    assert [main(["diff", path, x]) for x in (path, wider)] == [0, 1]
+    assert "expected [3,2], found [4,2]" in capsys.readouterr().out
+
+
+def test_a_lone_tensor_in_the_other_byte_order(torch, tmp_path):
+    def swap(name, data):
+        if name.endswith("data/0"):
+            return np.frombuffer(data, "f4").byteswap().tobytes()
+        return b"big" if name.endswith("byteorder") else data
+
+    torch.save(torch.arange(3.0), path := tmp_path / "m.pt")
+    rezip(path, swap)
+    assert jm.load(jm.read(path), path).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_quantized_tensors_keep_their_scales(torch, tmp_path, is_zip):
+    real, scales = torch.arange(6.0).reshape(2, 3), torch.tensor([0.5, 0.25])
+    with warnings.catch_warnings(action="ignore"):
+        tensors = {
+            "whole": torch.quantize_per_tensor(real, 0.5, 3, torch.quint8),
+            "rows": torch.quantize_per_channel(real, scales, torch.tensor([1, 2]), 0, torch.qint8),
+        }
+        torch.save(tensors, path := tmp_path / "m.pt", _use_new_zipfile_serialization=is_zip)
+    metas = jm.read(path)
+    for key, codes in jm.load(metas, path).items():
+        assert jm.dequantize(metas[key], codes).tolist() == real.tolist()
+
+
+def test_tensors_without_plain_values_are_described_and_not_loaded(torch, tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        tensors = {"sparse": torch.eye(2).to_sparse(), "meta": torch.ones(2, 2, device="meta")}
+    torch.save(tensors | {"w": torch.ones(2, 2)}, path := tmp_path / "m.pt")
+    metas = jm.read(path)
+    for key in tensors:
+        assert metas[key].shape == (2, 2)
+        with pytest.raises(jm.ReadError, match=f"m.pt: '{key}' .*{key}"):
+            jm.load({key: metas[key]}, path, subset=True)
+    assert jm.load({"w": metas["w"]}, path, subset=True)["w"].sum() == 4
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_what_the_safe_loader_refuses_is_not_run(torch, tmp_path, monkeypatch, is_zip):
+    class Marker:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "unpickled",)
+
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    path = tmp_path / "m.pt"
+    for content, protocol, cause in (Marker(), 2, "it calls for"), ({"a": 1}, 4, "pickle_protocol"):
+        torch.save(content, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+        with pytest.raises(jm.ReadError, match=f"safe loader refuses it: .*{cause}") as caught:
+            jm.read(path)
+        assert "weights_only" not in str(caught.value)
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_tensors_in_an_object_that_the_user_allows_are_seen(torch, tmp_path):
+    torch.save({"args": argparse.Namespace(w=torch.ones(2))}, path := tmp_path / "m.pt")
+    with pytest.raises(jm.ReadError, match="calls for argparse.Namespace"):
+        jm.read(path)
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        assert jm.read(path)["args/w"].shape == (2,)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_truncation_is_refused(torch, tmp_path, is_zip):
+    torch.save(torch.ones(99), path := tmp_path / "m.pt", _use_new_zipfile_serialization=is_zip)
+    whole = path.read_bytes()
+    for size in range(len(whole) - 1, 20, -23):
+        path.write_bytes(whole[:size])
+        with pytest.raises(jm.ReadError, match="m.pt: .*(truncated|refuses)"):
+            jm.read(path)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize(
+    "lie",
+    [
+        lambda name, data: data[:-4] if name.endswith("data/0") else data,
+        lambda name, data: b"" if name.endswith("data/0") else data,
+        lambda name, data: data.replace(b"K\x09\x85", b"K\x0a\x85"),
+    ],
+    ids=["short storage", "empty storage", "long shape"],
+)
+def test_a_header_that_lies_is_refused(torch, tmp_path, lie, compression):
+    torch.save([torch.ones(9), torch.ones(3)], path := tmp_path / "m.pt")
+    rezip(path, lie, compression)
+    with pytest.raises(jm.ReadError, match="m.pt: .*header is wrong"):
+        jm.read(path)
+
+
+def test_containers_without_end_are_refused(torch, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxmeta._files.leaves.MAX_VALUES", 1000)
+    endless, doubled = [], []
+    endless.append(endless)
+    for _ in range(50):
+        doubled = [doubled, doubled]
+    for content, cause in (endless, "nests over 64"), (doubled, "over 1,000 values"):
+        torch.save(content, tmp_path / "m.pt")
+        with pytest.raises(jm.ReadError, match=cause):
+            jm.read(tmp_path / "m.pt")
+
+
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [
+        (["m/data.pkl"], r"PyTorch 2.10 or later, found 2.9.1\+cpu"),
+        (["m/data.pkl", "m/constants.pkl"], "TorchScript"),
+        (["m/other"], "no data.pkl"),
+        ([], "Git LFS pointer"),
+    ],
+)
+def test_refusals_that_come_before_any_unpickling(tmp_path, monkeypatch, members, cause):
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(__version__="2.9.1+cpu"))
+    with zipfile.ZipFile(path := tmp_path / "m.pt", "w") as archive:
+        for name in members:
+            archive.writestr(name, b"")
+    if not members:
+        path.write_bytes(b"version https://git-lfs")
+    with pytest.raises(jm.MetaError, match=cause):
+        jm.read(path)
+
+
+def test_third_party_files_load_as_pytorch_reads_them(torch, third_party):
+    folder = third_party[0].parent / "checkpoints/torch"
+    with pytest.raises(jm.ReadError, match="pickle_protocol"):
+        jm.read(refused := folder / "tensor_float32_proto4_zip.pt")
+    for path in set(folder.iterdir()) - {refused}:
+        saved = torch.load(path, weights_only=True)
+        assert not jm.diff(saved, jm.read(path))
+        assert not jm.diff(jm.read(path), jm.load(jm.read(path), path, xp=np))
+        same = jax.tree.map(
+            lambda a, b: torch.equal(a, b) if torch.is_tensor(a) else a == b,
+            saved,
+            jm.load(saved, path, xp=torch),
+        )
+        assert jax.tree.all(same), path
