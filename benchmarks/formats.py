@@ -4,6 +4,7 @@ Each figure is from fresh processes, with a file of about 100 MB in the page cac
 timed. PyTorch is measured where it is installed.
 """
 
+import ctypes
 import gc
 import importlib
 import importlib.util
@@ -105,7 +106,8 @@ FORMATS = {format.__name__.lower(): format() for format in (PyTorch, GGUF, Msgpa
 def cost_of(call):
     kept = []
     gc.collect()
-    # The peak so far is forgotten.
+    # The peak so far is forgotten, and what the allocator kept from it must not be used again.
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = peak_memory()
     elapsed = seconds(lambda: kept.append(call()))
@@ -125,9 +127,8 @@ def one_process(case, way):
             lambda: format.read(library, path),
             lambda: jax.block_until_ready(jax.device_put(format.load(library, path))),
         )
-    # A load that came second would find memory that a read of the whole file had left mapped.
-    figures = *cost_of(load), *cost_of(read)
-    print(json.dumps(dict(zip(("load", "load bytes", "read", "read bytes"), figures, strict=True))))
+    figures = *cost_of(read), *cost_of(load)
+    print(json.dumps(dict(zip(("read", "read bytes", "load", "load bytes"), figures, strict=True))))
 
 
 def main(names):
