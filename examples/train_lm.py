@@ -14,7 +14,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from rich.progress import Progress
-from transformer import Config, forward, init_params
+from transformer import VOCABULARY, Config, forward, init_params
 
 import jaxmeta as jm
 
@@ -23,7 +23,7 @@ MICROBATCHES, MICROBATCH_SIZE = 2, 8
 SAVE_EVERY = 1000
 
 KV = jm.TensorMeta(("batch", "context", "heads", "width // heads"), "float32")
-TOKENS = jm.TensorMeta((MICROBATCHES, "batch", CONFIG.context), "int32", bounds=(0, 255))
+TOKENS = jm.TensorMeta((MICROBATCHES, "batch", CONFIG.context), "int32", bounds=(0, VOCABULARY - 1))
 BATCH = jm.TreeMeta({"tokens": TOKENS, "targets": TOKENS})
 CACHE = jm.TreeMeta([{"k": KV, "v": KV}] * CONFIG.layers)
 

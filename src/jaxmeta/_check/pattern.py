@@ -31,7 +31,6 @@ MAX_LEAVES = 4096
 Row: TypeAlias = tuple[Any, ...]
 
 _flatten = jax.tree_util.default_registry.flatten
-_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 _DTYPES = frozenset(BY_NAME.values())
 # JAX's array classes are private, so they are learnt from their instances.
 _array_types: set[type] = {np.ndarray}
@@ -157,6 +156,8 @@ def _is_carried(leaf: Any, own: Any) -> bool:
 
 
 def _are_arrays(leaves: Sequence[Any]) -> bool:
+    if _array_types.issuperset(map(type, leaves)):
+        return True
     for leaf in dict(zip(map(type, leaves), leaves, strict=True)).values():
         if not isinstance(leaf, jax.Array | np.number | np.bool_) and type(leaf) is not np.ndarray:
             return False
@@ -189,18 +190,17 @@ def pattern_of(metas: Any) -> Pattern | None:
 def are_alike(expected: Any, found: Any) -> bool:
     """Whether two trees of arrays plainly agree, weak types aside."""
     (ours, structure), (theirs, other) = _flatten(expected, is_value), _flatten(found)
-    both = ours + theirs
-    if structure != other or not _are_arrays(both):
+    if structure != other or not _are_arrays(ours + theirs):
         return False
-    if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, both))):
+    if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, ours + theirs))):
         return False
-    dtypes = list(map(_dtype, ours))
-    if not all(dtype in _DTYPES or not isinstance(dtype, np.dtype) for dtype in set(dtypes)):
-        return False
-    if list(map(_dtype, theirs)) != dtypes or list(map(_shape, ours)) != list(map(_shape, theirs)):
-        return False
-    return all(
-        (sharding := getattr(a, "sharding", None)) is None
-        or sharding == getattr(b, "sharding", None)
-        for a, b in zip(ours, theirs, strict=True)
-    )
+    for a, b in zip(ours, theirs, strict=True):
+        dtype = a.dtype
+        if (dtype is not b.dtype and dtype != b.dtype) or a.shape != b.shape:
+            return False
+        if type(a) is np.ndarray or isinstance(a, np.generic):
+            if dtype not in _DTYPES:
+                return False
+        elif a.committed and a.sharding != getattr(b, "sharding", None):
+            return False
+    return True

@@ -11,7 +11,7 @@ from .places.folder import Folder, require_no_signature
 from .places.local import format_named, format_of
 from .registry import FORMATS, Format
 from .shards import SAVING, read_shards, read_with_shards, require_whole_set, set_of
-from .steps import series_in, several, step_of
+from .steps import prefix_of, series_in, several, step_of
 from .stored import Contents, Options
 
 _INDEX = ".index.json"
@@ -40,10 +40,13 @@ def read_folder(folder: Folder, options: Options) -> Contents:
 def _step_files(folder: Folder) -> list[str]:
     """Flax once saved each step as a file with no suffix."""
     path = folder.as_path()
-    named = (name for name in folder.names() if step_of(name) and not format_named(name))
-    return [
+    named = [name for name in folder.names() if step_of(name) and not format_named(name)]
+    known = (
         x for x in named if isinstance(path, Path) and (path / x).is_file() and format_of(path / x)
-    ]
+    )
+    # A step that is damaged beyond telling is still a step, and no earlier one stands in for it.
+    prefixes = set(map(prefix_of, known))
+    return [name for name in named if prefix_of(name) in prefixes]
 
 
 def _read_latest(folder: Folder, folders: list[str], options: Options) -> Contents:

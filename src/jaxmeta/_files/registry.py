@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from . import numpy, safetensors
+from . import gguf, msgpack, numpy, safetensors, tensorflow, torch
 from .json import file as json_file
 from .json.schema import MAX_LENGTH
 from .onnx import model as onnx
@@ -59,4 +59,29 @@ FORMATS = [
     Format(".npy", ("*.npy",), numpy.read_npy),
     Format(".npz", ("*.npz",), numpy.read_npz, in_folder="*.npz"),
     Format("an index or jaxmeta's JSON", ("*.json",), json_file.read_file, max_bytes=MAX_LENGTH),
+    Format(
+        "PyTorch",
+        ("*.pt", "*.pth", "*.bin", "*.ckpt"),
+        torch.read_file,
+        # Not every .bin, since transformers keeps its training_args.bin beside the weights.
+        in_folder=("*pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt"),
+        usual_name="pytorch_model.bin",
+        is_start=torch.is_start,
+    ),
+    Format(
+        "GGUF",
+        ("*.gguf",),
+        gguf.read_file,
+        in_folder="*.gguf",
+        reads_its_set=True,
+        is_start=gguf.is_start,
+    ),
+    Format(
+        "Flax msgpack",
+        ("*.msgpack",),
+        msgpack.read_file,
+        in_folder="*.msgpack",
+        usual_name="flax_model.msgpack",
+        is_start=msgpack.is_start,
+    ),
 ]

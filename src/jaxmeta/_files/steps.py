@@ -20,6 +20,11 @@ def step_of(name: str) -> tuple[str, float] | None:
     return parts and (parts[1], int(parts[2]) if parts[2].isdigit() else float(parts[2]))
 
 
+def prefix_of(name: str) -> str | None:
+    step = step_of(name)
+    return step and step[0]
+
+
 def series_in(names: Iterable[str]) -> list[str]:
     """The steps of the one run among these, from the last, without copies under other names."""
     runs: dict[str, list[tuple[float, str]]] = collections.defaultdict(list)

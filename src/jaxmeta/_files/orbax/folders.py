@@ -8,7 +8,7 @@ from typing import Any
 from ..._meta.errors import ReadError
 from ..._meta.paths import join
 from ..._meta.tree import as_tree
-from ..steps import series_in, step_of
+from ..steps import prefix_of, series_in, step_of
 from ..stored import Contents, Options
 from .items import TREE_FILE, Item, is_item, read_item, read_record
 
@@ -28,8 +28,8 @@ def latest_step(root: Any) -> Any:
             raise ReadError("it holds no finished step")
         return None
     # Orbax would take a later step that has lost its files too, and fail.
-    prefix = _prefix_of(steps[0])
-    for name in series_in(name for name in folders if _prefix_of(name) == prefix):
+    prefix = prefix_of(steps[0])
+    for name in series_in(name for name in folders if prefix_of(name) == prefix):
         if _is_finished(folders[name]):
             return folders[name]
     raise ReadError("it holds no finished step")
@@ -67,11 +67,6 @@ def _contents(items: dict[str, Item]) -> Contents:
         return Contents(item.stored, as_tree(item.tree))
     stored = [x._replace(key=join(name, x.key)) for name in items for x in items[name].stored]
     return Contents(stored, as_tree({name: item.tree for name, item in items.items()}))
-
-
-def _prefix_of(name: str) -> str | None:
-    step = step_of(name)
-    return step and step[0]
 
 
 def _folders_in(folder: Any) -> list[Any]:

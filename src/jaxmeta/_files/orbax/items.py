@@ -1,7 +1,5 @@
 """One item: a tree whose arrays are in TensorStore or, in older layouts, in an aggregate file."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +13,9 @@ from ..._meta.placement import spec_of
 from ..._meta.tensor import TensorMeta
 from ..json.parsing import parse_json
 from ..json.schema import MAX_LENGTH, MAX_NESTING
+from ..leaves import InMemory
 from ..opening import reading, require_file
-from ..stored import ReadPart, Stored
+from ..stored import Stored
 from .arrays import Arrays, damage
 
 TREE_FILE, _AGGREGATE = "_METADATA", "checkpoint"
@@ -124,7 +123,7 @@ class _Converter:
         if isinstance(node, np.ndarray | np.generic | int | float | complex):
             values = np.asarray(node)
             meta = TensorMeta(values.shape, values.dtype, name=name)
-            return meta, _Held(values), not hasattr(node, "dtype")
+            return meta, InMemory(values), not hasattr(node, "dtype")
         if not hasattr(node, "shape"):
             return TensorMeta(None, None, name=name), None, False
         meta = TensorMeta(node.shape, node.dtype, name=name, sharding=_sharding(node.sharding))
@@ -147,15 +146,3 @@ def _sharding(stored: Any) -> NamedSharding | None:
         (axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in stored.partition_spec
     ]
     return NamedSharding(mesh, spec_of(splits))
-
-
-class _Held(NamedTuple):
-    values: Any
-
-    @property
-    def is_sequential(self) -> bool:
-        return False
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[ReadPart]:
-        yield lambda box, out: np.copyto(out, self.values[*(slice(*ends) for ends in box), ...])
