@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from beartype import beartype
-from harness import print_machine, race, report, report_growth, seconds
+from harness import print_machine, race, report, report_growth, seconds, without_collection
 from jaxtyping import Array, Float32, jaxtyped
 
 import jaxmeta as jm
@@ -104,6 +104,9 @@ def growth():
     for case, run in cases.items():
         times = {n: min(seconds(lambda: run(n)) for _ in range(3)) for n in states}  # noqa: B023
         report_growth(f"{case}: time per leaf", times)
+        with without_collection():
+            times = {n: min(seconds(lambda: run(n)) for _ in range(3)) for n in states}  # noqa: B023
+        report_growth("the same, with Python's cycle collector off", times)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from harness import (
     report,
     report_growth,
     seconds,
+    without_collection,
 )
 from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
@@ -122,11 +123,14 @@ def main():
 
     race_onnx("MiniLM", hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "chain.onnx")
+        path, uncollected = Path(folder, "chain.onnx"), {}
         for count in COUNTS:
             save_chain(count, path)
             times[count] = race_onnx(f"{count:,} operations with no weights", path)
+            with without_collection():
+                uncollected[count] = min(seconds(lambda: jm.read_graph(path)) for _ in range(2))
     report_growth("read_graph: time per operation", {n: times[n] for n in COUNTS})
+    report_growth("the same, with Python's cycle collector off", uncollected)
 
     for label in ("embedded", "external"):
         with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,7 @@
 """Timing and reporting, shared by the benchmarks."""
 
+import contextlib
+import gc
 import json
 import os
 import platform
@@ -8,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 
@@ -51,6 +53,15 @@ def in_fresh_processes(script: str, case: str, ways: list[str]) -> dict[str, dic
         way: {key: statistics.median(run[key] for run in figures) for key in figures[0]}
         for way, figures in runs.items()
     }
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def peak_memory() -> int:

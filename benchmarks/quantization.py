@@ -13,7 +13,7 @@ SHAPE = (4096, 4096)
 
 
 def by_hand(divisor):
-    """jaxmeta's formula, with one of two ways to keep XLA from multiplying by a reciprocal."""
+    """jaxmeta's formula, with a way to give XLA the divisor."""
 
     @jax.jit
     def quantize(x, scale, zero_point):
@@ -25,7 +25,8 @@ def by_hand(divisor):
     return quantize
 
 
-with_select = by_hand(lambda x, s: jnp.where(x > jax.lax.optimization_barrier(jnp.inf), x, s))
+# XLA multiplies by the reciprocal of a plain one, so near-ties come out otherwise than in NumPy.
+plainly = by_hand(lambda _, s: s)
 with_barrier = by_hand(lambda x, s: jax.lax.optimization_barrier(jnp.broadcast_to(s, x.shape)))
 
 
@@ -34,7 +35,7 @@ def dequantize_by_hand(q, scale, zero_point):
     return (q.astype(jnp.float32) - zero_point) * scale[:, None]
 
 
-def with_onnxruntime(operator, x, scale, result):
+def with_onnxruntime(operator, x, scale, result, *, reuses_memory=True):
     inputs = {"x": np.asarray(x), "scale": np.asarray(scale), "zero": np.zeros(len(scale), np.int8)}
 
     def info(name, array):
@@ -48,6 +49,7 @@ def with_onnxruntime(operator, x, scale, result):
     options = onnxruntime.SessionOptions()
     # Its idle threads would otherwise spin through the next way's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.enable_cpu_mem_arena = reuses_memory
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return lambda: session.run(None, inputs)
 
@@ -75,18 +77,31 @@ if __name__ == "__main__":
     meta = jm.calibrate(x, "int8", axis=0)
     scale, q = meta.quant.scale, jm.quantize(meta, x)
     zero = jnp.float32(0)
-    assert (q == with_select(x, scale, zero)).all()
+    assert (q == with_barrier(x, scale, zero)).all()
     qwix_in, qwix_out = with_qwix(x, scale, q)
     ways = {
         "jaxmeta": lambda: jm.quantize(meta, x).block_until_ready(),
-        "jit": lambda: with_select(x, scale, zero).block_until_ready(),
-        "jit, divisor behind a barrier": lambda: with_barrier(x, scale, zero).block_until_ready(),
+        "jit, inexact": lambda: plainly(x, scale, zero).block_until_ready(),
+        "jit, exact": lambda: with_barrier(x, scale, zero).block_until_ready(),
         "ONNX Runtime": with_onnxruntime("QuantizeLinear", x, scale, q),
     }
-    report("quantize float32[4096,4096]", race(ways | qwix_in, rounds=21), {"jit": 1 / 1.1})
+    report("quantize float32[4096,4096]", race(ways | qwix_in, rounds=21), {"jit, exact": 1 / 1.1})
     ways = {
         "jaxmeta": lambda: jm.dequantize(meta, q).block_until_ready(),
         "jit": lambda: dequantize_by_hand(q, scale, zero).block_until_ready(),
+        "ONNX Runtime": with_onnxruntime("DequantizeLinear", q, scale, x, reuses_memory=False),
+    }
+    report(
+        "dequantize int8[4096,4096] into fresh memory",
+        race(ways | qwix_out, rounds=21),
+        {"jit": 1 / 1.1},
+    )
+
+    # By default ONNX Runtime writes each result over the last. In JAX, that is donation.
+    over = jax.jit(lambda _, meta, q: jm.dequantize(meta, q), donate_argnums=0, keep_unused=True)
+    held = [jnp.ones(SHAPE)]
+    ways = {
+        "jaxmeta": lambda: held.append(over(held.pop(), meta, q).block_until_ready()),
         "ONNX Runtime": with_onnxruntime("DequantizeLinear", q, scale, x),
     }
-    report("dequantize int8[4096,4096]", race(ways | qwix_out, rounds=21), {"jit": 1 / 1.1})
+    report("dequantize int8[4096,4096] over the last result", race(ways, rounds=21))

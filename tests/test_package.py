@@ -4,6 +4,7 @@ import doctest
 import inspect
 import pickle
 import re
+import runpy
 import sys
 import traceback
 from pathlib import Path
@@ -89,13 +90,11 @@ def test_the_manuals_examples_and_links(page, tmp_path, monkeypatch):
     )
 
 
-def test_the_reference_lists_the_public_names_with_their_parameters():
+def test_the_reference_is_what_the_docstrings_say():
     text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
-    listed = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", text, re.MULTILINE))
-    assert listed.keys() == PUBLIC.keys()
-    for name, value in PUBLIC.items():
-        if listed[name] or inspect.isfunction(value):
-            assert re.findall(r"(?:\(|, )\**(\w+)", listed[name]) == parameters_of(value), name
+    assert set(re.findall(r"^####? (.*)", text, re.MULTILINE)) == PUBLIC.keys()
+    written = runpy.run_path(str(ROOT / "docs/write_reference.py"))["page"]()
+    assert text == written, "run: python docs/write_reference.py"
 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch, tmp_path):

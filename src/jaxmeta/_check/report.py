@@ -37,7 +37,7 @@ class Mismatch(NamedTuple):
         path: The tensor's path.
         field: What disagrees, such as `"shape"`, `"dtype"`, `"missing"` or `"extra"`.
         expected: That field on the expected side. For `missing` it is the meta, for `extra` `None`.
-        found: The same on the found side.
+        found: That field on the found side. For `extra` it is the meta, for `missing` `None`.
 
     >>> jm.diff({"w": np.zeros(2)}, {"w": np.zeros(3)})[0]
     Mismatch(path='w', field='shape', expected=(2,), found=(3,))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from . import gguf, msgpack, numpy, safetensors, tensorflow, torch
+from . import gguf, msgpack, numpy, safetensors, torch
 from .json import file as json_file
 from .json.schema import MAX_LENGTH
 from .onnx import model as onnx

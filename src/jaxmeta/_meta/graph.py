@@ -25,7 +25,7 @@ class OperationMeta(Record):
 
     Args:
         inputs: Its input tensors, parameters included. An omitted optional one is `None`.
-        outputs: Its output tensors, likewise.
+        outputs: Its output tensors. An omitted optional one is `None`.
         name: Its name, which no other operation in the graph has.
         type: What it does, such as `"Relu"`.
         order: Its place in executing order.
@@ -103,7 +103,7 @@ class GraphMeta(Record):
 
     Args:
         inputs: A meta or a tree, which is kept as a `TreeMeta`.
-        outputs: The same.
+        outputs: A meta or a tree, which is kept as a `TreeMeta`.
         operations: `OperationMeta`s, which are kept in executing order.
         constants: A tree of the weights and other constants.
         name: The model's name.

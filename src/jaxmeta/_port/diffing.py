@@ -35,7 +35,7 @@ def diff(
 
     Args:
         expected: Metas, arrays or a tree of them.
-        found: The same.
+        found: Metas, arrays or a tree of them, to hold against those.
         strict: Whether to compare what makes `jit` retrace too: weak types and containers.
         ignore: Fields to leave out, such as `"sharding"`.
         skip: Globs of paths to leave out.
@@ -47,7 +47,7 @@ def diff(
         values: Whether to see the numbers too. Against a meta they must be as `check` wants them.
             Between arrays they must be equal, NaN to NaN too, or close if they are floats.
         rtol: Floats are close if they differ by at most this times the expected one's size,
-        atol: plus this.
+        atol: A difference that floats are allowed on top of that.
 
     Returns:
         A `Diff`, which is empty if all agrees.

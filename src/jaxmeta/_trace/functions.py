@@ -131,7 +131,7 @@ def eval_meta(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         fn: A function that JAX can trace.
         args: Its arguments. Metas and arrays among them are traced. Python scalars and other
             objects pass as they are, in and out.
-        kwargs: Its keyword arguments, likewise.
+        kwargs: Its keyword arguments, which are treated as `args` are.
 
     Returns:
         A `TensorMeta` if `fn` gives one array, or else a `TreeMeta`.

@@ -28,7 +28,7 @@ def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> GraphMeta:
     Args:
         fn: A function that JAX can trace.
         args: Its arguments, as in `eval_meta`.
-        kwargs: Its keyword arguments, likewise.
+        kwargs: Its keyword arguments, which are treated as `args` are.
 
     Returns:
         A `GraphMeta`, with an operation for each primitive, and its `flops`.

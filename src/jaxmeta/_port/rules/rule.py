@@ -37,8 +37,8 @@ class Rule:
         pattern: `stored axes -> model axes` in einops's notation, with `+` to concatenate and `_`
             to pad. Without one, the shapes must be equal.
         sizes: The sizes of axes that the two shapes leave open.
-        scale: The model's values are the stored ones times this,
-        offset: plus this.
+        scale: What the stored values are multiplied by, to give the model's.
+        offset: What is then added to them.
         optional: Whether the rule may match nothing, and is passed over if the file lacks its
             tensors.
 
