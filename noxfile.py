@@ -13,7 +13,8 @@ PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TEST = nox.project.dependency_groups(PYPROJECT, "test")
 BENCHMARKS = nox.project.dependency_groups(PYPROJECT, "benchmarks")
 LOWEST = [requirement.replace(">=", "==") for requirement in PYPROJECT["project"]["dependencies"]]
-REQUIRED = ["einops", "flax", "equinox", "optax", "onnx", "orbax.checkpoint"]
+REQUIRED = ["aiohttp", "dm_env", "einops", "equinox", "flax", "fsspec", "gguf", "gymnasium"]
+REQUIRED += ["msgpack", "onnx", "optax", "orbax.checkpoint"]
 TPU_SETTINGS = {
     "JAX_PLATFORMS": "cpu",
     "TPU_SKIP_MDS_QUERY": "1",
@@ -58,10 +59,12 @@ def oldest(session):
     # The lowest NumPy was never built for later Pythons.
     is_late = sys.version_info >= (3, 13)
     session.install(".", *TEST, *(x for x in LOWEST if not (is_late and x.startswith("numpy"))))
+    # The properties get their full share of examples in `tests`.
+    session.env["JAXMETA_EXAMPLES"] = "8"
     run_tests(session, "-n", "auto", require=[*REQUIRED, "flax.nnx"])
 
 
-@nox.session
+@nox.session(venv_backend="venv")
 def wheel(session):
     """The wheel runs the example outside the checkout, and a git URL installs."""
     folder = Path(session.create_tmp()).resolve()
@@ -78,11 +81,11 @@ def wheel(session):
         )
 
 
-@nox.session(default=False)
+@nox.session(default=False, venv_backend="venv")
 def torch(session):
     """The tests that need PyTorch, whose usual build takes gigabytes."""
     session.install(".", *TEST, "torch==2.13.0", "transformers")
-    run_tests(session, "-m", "torch", require=["torch", "transformers"])
+    run_tests(session, "-n", "auto", "-m", "torch", require=["torch", "transformers"])
 
 
 @nox.session(default=False)

@@ -15,11 +15,11 @@ docstrings. An argument of the wrong Python type is a `TypeError`, and `jaxmeta.
 version. The examples take `jax`, `jnp`, `np` and `jm` as imported.
 """
 TOPICS = {
-    "Describing": "TensorMeta TreeMeta describe eval_meta abstract shardings as_dtype convert_dtype",
+    "Metas": "TensorMeta TreeMeta describe eval_meta abstract shardings as_dtype convert_dtype",
     "Making arrays": "zeros ones full sample refill from_data to_bytes",
     "Checking": "check checked diff Diff Mismatch summary",
     "Files": "read Rule load save to_json from_json",
-    "Quantization and layouts": "QuantParams Quantized calibrate quantize dequantize fake_quant relayout",
+    "Quantization": "QuantParams Quantized calibrate quantize dequantize fake_quant relayout",
     "Graphs": "trace read_graph GraphMeta OperationMeta",
     "Errors": "MetaError MismatchError ReadError",
     "Hypothesis strategies": " ".join(f"strategies.{name}" for name in strategies.__all__),
@@ -79,7 +79,8 @@ def page():
 
 
 def link(name):
-    return f"[{name}](#{name.replace('.', '').lower()})"
+    # An anchor has no case, so the second of `diff` and `Diff` gets a number.
+    return f"[{name}](#{name.replace('.', '').lower()}{'-1' * (name == 'Diff')})"
 
 
 if __name__ == "__main__":

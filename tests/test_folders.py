@@ -56,7 +56,17 @@ def test_flaxs_shards_and_steps(folder, tmp_path):
     (folder / "checkpoint_10").write_bytes(b"")
     with pytest.raises(jm.ReadError, match="checkpoint_10: the file is empty"):
         jm.read(folder)
+    jm.save(WEIGHTS, folder / "export.safetensors")
+    with pytest.raises(jm.ReadError, match="checkpoint_10, export.safetensors"):
+        jm.read(folder)
+    for file in folder.iterdir():
+        file.unlink()
+    write({"old": WEIGHTS["a"]}, folder / "epoch0.9")
+    write(WEIGHTS, folder / "epoch1.1")
+    assert_holds_the_weights(folder, tmp_path)
     write_index(folder, "flax_model.msgpack", write)
+    for stray in ("optimizer.pt", "best.pt", "stats.npz"):
+        (folder / stray).write_bytes(b"stray")
     assert_holds_the_weights(folder, tmp_path)
 
 
@@ -69,4 +79,8 @@ def test_a_split_gguf(folder, tmp_path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    (folder / "rng_state.pth").write_bytes(b"stray")
     assert_holds_the_weights(folder, tmp_path)
+    (folder / "other.pt").write_bytes(b"stray")
+    with pytest.raises(jm.ReadError, match="m-00001-of-00002.gguf, other.pt"):
+        jm.read(folder)

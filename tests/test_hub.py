@@ -47,7 +47,9 @@ def hub(tmp_path):
             if parts[2] not in (None, "main", COMMIT, "refs%2Fpr%2F1"):
                 return self.refuse(404, "RevisionNotFound")
             if listing:
-                files = [{"rfilename": str(x.relative_to(file))} for x in file.rglob("*.*")]
+                files = [
+                    {"rfilename": str(x.relative_to(file))} for x in file.rglob("*") if x.is_file()
+                ]
                 content = json.dumps({"id": parts[1], "sha": COMMIT, "siblings": files}).encode()
             elif (file := file / parts[3]).exists():
                 content = file.read_bytes()
@@ -133,7 +135,18 @@ def test_the_hub_follows_a_folders_rules_and_words_its_refusals(run, tmp_path):
     np.savez(tmp_path / "org/single/other.npz", b=STORED["a"])
     stale = tmp_path / "org/single/model.safetensors.index.json"
     stale.write_text(json.dumps({"weight_map": {"b": "gone.safetensors"}}))
+    onnx = pytest.importorskip("onnx")
+    graph = onnx.helper.make_graph(
+        [], "g", [], [], [onnx.numpy_helper.from_array(STORED["b"], "b")]
+    )
+    options = {"save_as_external_data": True, "location": "values.raw"}
+    onnx.save(onnx.helper.make_model(graph), tmp_path / "org/single/m.onnx", **options)
+    jm.save(STORED, tmp_path / "org/run/export.safetensors")
+    (tmp_path / "org/run/10").mkdir()
+    (tmp_path / "org/run/10/_METADATA").write_text("{}")
     outcomes = {
+        "org/single/m.onnx": "1.0",
+        "org/run": "10, export.safetensors",
         "models/org/single": "1.0",
         "org/single@refs/pr/1": "1.0",
         "org/mirrored": "1.0",

@@ -30,13 +30,13 @@ def path(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The length of each read of weights."""
-    lengths, read = [], raw._read_exactly
+    lengths, read = [], raw.read_exactly
 
     def counting(stream, offset, out):
         lengths.append(out.nbytes)
         read(stream, offset, out)
 
-    monkeypatch.setattr(raw, "_read_exactly", counting)
+    monkeypatch.setattr(raw, "read_exactly", counting)
     return lengths
 
 
@@ -205,7 +205,7 @@ def test_a_checkpoint_loads_as_read_describes_it(tmp_path):
 
 def test_descriptions_hold_nothing_to_load(tmp_path):
     (tmp_path / "m.json").write_text(jm.to_json({"w": W}))
-    with pytest.raises(jm.ReadError, match="m.json: 'w' can be described but not loaded"):
+    with pytest.raises(jm.ReadError, match="m.json: it describes 'w', and holds no values"):
         jm.load({"w": W}, tmp_path / "m.json")
     with pytest.raises(TypeError, match="only describes"):
         jm.load({"w": W}, jm.describe({"w": W}))
@@ -311,7 +311,7 @@ def test_the_arrays_own_their_memory(path, auto_mesh, is_sharded):
 
 @pytest.mark.parametrize("change", ["shrank", "changed"])
 def test_a_file_that_changes_while_it_is_read(path, monkeypatch, change):
-    read = raw._read_exactly
+    read = raw.read_exactly
 
     def changing(*arguments):
         if change == "shrank":
@@ -319,7 +319,7 @@ def test_a_file_that_changes_while_it_is_read(path, monkeypatch, change):
         os.utime(path, ns=(0, 0))
         read(*arguments)
 
-    monkeypatch.setattr(raw, "_read_exactly", changing)
+    monkeypatch.setattr(raw, "read_exactly", changing)
     with pytest.raises(jm.ReadError, match=f"model.safetensors: it {change} while"):
         jm.load({"w": W}, path)
 

@@ -122,7 +122,9 @@ def step(tmp_path_factory):
         (["9", "10", "backup_20240101"], "10"),
         (["checkpoint_-5", "checkpoint_0.5", "checkpoint_1e-05", "best_7"], "checkpoint_0.5"),
         (["step_0009", "step_0010"], "step_0010"),
-        (["ckpt-9", "ckpt-10"], "ckpt-10"),
+        (["9", "10", "10.1"], "10"),
+        (["20240101", "ckpt_10"], None),
+        (["actor", "critic_1", "critic_2"], None),
         (["actor_100", "critic_100"], None),
         (["010", "10"], None),
         (["5", "checkpoint_9"], None),
@@ -138,6 +140,13 @@ def test_a_root_gives_the_step_that_its_tool_would_or_lists_the_choices(
         return
     with pytest.raises(jm.ReadError, match=", ".join(names)):
         jm.read(tmp_path)
+
+
+@pytest.mark.parametrize("names", [["actor", "critic1", "critic2"], ["ema_0.999", "params"]])
+def test_items_whose_names_end_in_digits_are_no_steps(step, tmp_path, names):
+    for name in names:
+        shutil.copytree(step / "opt", tmp_path / name)
+    assert list(jm.read(tmp_path)) == [f"{name}/n" for name in names]
 
 
 def test_an_export_does_not_hide_the_steps(step, tmp_path):
@@ -207,6 +216,10 @@ def test_an_aggregate_file_holds_the_tree_and_the_small_arrays(tmp_path):
     (item / "checkpoint").write_bytes(serialization.msgpack_serialize(tree))
     loaded = jax.tree.map(np.ndarray.tolist, jm.load(jm.read(tmp_path), tmp_path, xp=np))
     assert loaded == {"big": [1, 2], "small": {"b": [3], "step": 7}}
+    shutil.copytree(item, item.with_name("ema"), ignore=shutil.ignore_patterns("checkpoint"))
+    with pytest.raises(jm.ReadError, match="'ema' of ckpt_75 has lost"):
+        jm.read(tmp_path)
+    shutil.rmtree(item.with_name("ema"))
     shutil.rmtree(item / "w")
     with pytest.raises(jm.ReadError, match="damaged"):
         jm.read(tmp_path)

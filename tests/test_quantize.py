@@ -1,4 +1,5 @@
 import functools
+import importlib
 import warnings
 from fractions import Fraction
 
@@ -21,9 +22,12 @@ def quantized(shape, dtype, *args, **kwargs):
 
 @functools.cache
 def onnx_cases():
-    loader = pytest.importorskip("onnx.backend.test.loader")
+    """Importing an operator's module builds its cases. ONNX's own loader would build them all."""
+    cases = pytest.importorskip("onnx.backend.test.case.node")
     with warnings.catch_warnings(action="ignore"):
-        return loader.load_model_tests(kind="node")
+        for operator in ("quantizelinear", "dequantizelinear"):
+            importlib.import_module(f"{cases.__name__}.{operator}")
+    return cases._NodeTestCases
 
 
 @pytest.mark.parametrize(("operator", "least"), [("QuantizeLinear", 13), ("DequantizeLinear", 14)])

@@ -128,3 +128,8 @@ def test_a_narrow_scale_still_covers_the_range(scale_dtype, size):
 def test_a_mistake_is_refused(call, message):
     with pytest.raises(jm.MetaError, match=message):
         call()
+
+
+def test_under_jit_a_scale_that_would_overflow_saturates():
+    write = jax.jit(lambda x: jm.Quantized.from_real(x, "int4", scale_dtype="float16"))
+    assert write(jnp.array([5e5, 0])).dequantize().tolist() == [7 * 65504, 0]

@@ -141,6 +141,11 @@ def test_a_leaf_depends_on_the_key_and_its_path_alone(mesh):
     assert not np.any(plain["a"] == jm.sample(metas, jax.random.key(8))["a"])
 
 
+def test_bounds_for_each_element_are_split_with_it(mesh):
+    meta = T((4,), "f32", bounds=([0, 1, 2, 3], [1, 2, 3, 4]))
+    assert np.array_equal(jm.sample(meta.shard(mesh, fsdp="data"), KEY), jm.sample(meta, KEY))
+
+
 def test_it_is_born_sharded_or_offloaded(mesh):
     meta = T((1024, 256), "f32", sharding=jax.NamedSharding(mesh, P("data", "model")))
     compiled = jax.jit(functools.partial(jm.sample, meta)).lower(KEY).compile()

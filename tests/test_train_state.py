@@ -82,6 +82,28 @@ def test_an_annotation_may_name_mesh_axes_and_fits_the_real_model(auto_mesh):
     assert not jm.diff(model, real, strict=True)
 
 
+def test_an_annotated_model_and_its_optimizer_are_described_under_any_mesh(auto_mesh):
+    nnx, make = import_nnx(), nnx_maker(("embed", "mlp"))
+    model = jm.eval_meta(make)
+    with jax.set_mesh(auto_mesh):
+        assert jm.eval_meta(make) == model
+    state = jm.eval_meta(lambda net: nnx.Optimizer(net, optax.adam(1), wrt=nnx.Param), model)
+    assert specs(state.shard(MESH, axes=TABLE))["opt_state/0/mu/kernel"] == P("data", "model")
+    assert specs(jm.eval_meta(nnx_maker(("data",))).shard(MESH)) == {"kernel": P("data")}
+
+
+def test_linens_constraints_do_not_meet_a_mesh_that_nobody_set(explicit_mesh):
+    layer = nn.Dense(4, kernel_init=nn.with_partitioning(nn.initializers.zeros, (None, "model")))
+    x = T((8, 4), "f32", sharding=jax.NamedSharding(explicit_mesh, P("data")))
+    assert jm.eval_meta(layer.init, jax.random.key(0), x).size == 20
+
+
+def test_a_moment_that_is_a_container_is_split_too():
+    moment = jm.Quantized(T((8, 16), "int8", quant=jm.QuantParams(T((8,), "f16"), axis=0)))
+    found = specs(jm.TreeMeta({"mu": {"w": moment}}).shard(MESH, like=PARAMS))
+    assert found == {"mu/w/values": P("data", "model"), "mu/w/scale": P("data")}
+
+
 def test_a_box_brings_its_own_rules():
     box = nn.LogicallyPartitioned(
         T((8, 8), "f32"), ("a", "b"), rules=[("a", "data"), ("b", "data")]

@@ -83,6 +83,7 @@ def test_what_holds_no_state_is_still_carried(auto_mesh):
         logging.getLogger(),
         collections.deque([1, 2]),
         Layer(auto_mesh),
+        types.SimpleNamespace(rate=np.float32(1)),
     ]
     assert all(a is b for a, b in zip(jm.zeros(carried), carried, strict=True))
 
@@ -156,4 +157,7 @@ def test_a_shared_variable_is_refused_with_a_fix_that_keeps_the_tie():
     assert jm.describe(nnx.state(model)).size == 40
     blank = nnx.merge(nnx.graphdef(model), jm.zeros(nnx.state(model)))
     assert blank.a.embedding is blank.b.embedding
-    assert jm.describe([jnp.ones(40)] * 2).size == 80
+    for twice in (jnp.ones(40), nnx.state(model), model.a):
+        assert jm.describe([twice] * 2).size == 80
+    with pytest.raises(jm.MetaError, match="one Variable"):
+        jm.describe([model.a, model.b])

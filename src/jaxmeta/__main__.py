@@ -149,9 +149,7 @@ def _diff(options: argparse.Namespace) -> tuple[str, int]:
         raise MetaError("--rtol and --atol go with --values")
     paths, stored = (options.expected, options.found), None
     if options.values:
-        first, second = (
-            whole_contents(x, Options(None, _with_progress, wants_data=True)) for x in paths
-        )
+        first, second = (whole_contents(x, Options(None, _with_progress)) for x in paths)
         stored = StoredValues(first, second, tolerance)
     expected, other = stored.trees if stored else (_read(path)[0] for path in paths)
     if not expected and not other:

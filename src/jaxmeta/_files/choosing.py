@@ -1,7 +1,7 @@
 """Which model a folder stands for: the one that its own tool would take, or else none."""
 
 import collections
-from pathlib import Path
+import re
 
 from .._meta.errors import ReadError
 from .._meta.paths import as_strings, matches
@@ -11,57 +11,76 @@ from .places.folder import Folder, require_no_signature
 from .places.local import format_named, format_of
 from .registry import FORMATS, Format
 from .shards import SAVING, read_shards, read_with_shards, require_whole_set, set_of
-from .steps import prefix_of, series_in, several, step_of
+from .steps import FLAX_PREFIX, is_step_folder, prefix_of, series_in, several, step_of
 from .stored import Contents, Options
 
 _INDEX = ".index.json"
+# What transformers' Trainer keeps beside the weights.
+_TRAINERS_OWN = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.(pth?|bin)"
+)
 
 
 def read_folder(folder: Folder, options: Options) -> Contents:
-    names, path = folder.names(), folder.as_path()
-    wanted = [x for x in FORMATS if options.signature is None or x.has_signatures]
-    step = orbax.latest_step(path) if path and options.signature is None else None
-    if step is not None:
-        if exports := _files_of(FORMATS[0], names):
-            raise several([step.name, *exports[:1]])
-        return _read_latest(folder, [step.name], options)
-    for format in wanted:
-        if format.read_folder and path and (found := format.read_folder(path, options)) is not None:
-            return found
-        if files := _files_of(format, names):
-            return _read_model(folder, format, files, options)
+    names = folder.names()
+    if options.signature is not None:
+        return _read_by_format(folder, [x for x in FORMATS if x.has_signatures], options)
+    flax_steps = [x for x in names if prefix_of(x) == FLAX_PREFIX and not format_named(x)]
+    if exports := _files_of(FORMATS[0], names):
+        if steps := [*filter(is_step_folder, folder.marked_folders()), *flax_steps]:
+            raise several([max(steps, key=lambda name: step_of(name) or ()), exports[0]])
+        return _read_model(folder, FORMATS[0], exports, options)
+    has_steps = not folder.is_remote or any(map(is_step_folder, folder.marked_folders()))
+    path = folder.as_path() if has_steps else None
+    if step := path and orbax.latest_step(path):
+        if flax_steps and (name := series_in([step.name, *flax_steps])[0]) != step.name:
+            return folder.read(name, options)
+        return orbax.read_step(step)
+    if flax_steps:
+        return folder.read(series_in(flax_steps)[0], options)
+    return _read_by_format(folder, FORMATS, options)
+
+
+def _read_by_format(folder: Folder, formats: list[Format], options: Options) -> Contents:
+    names = folder.names()
+    files = {format: found for format in formats if (found := _files_of(format, names))}
+    usual = [x for x in files if x.usual_name in {name.removesuffix(_INDEX) for name in files[x]}]
+    for format in formats:
+        # A remote folder may have to be downloaded for this, which a model's own file spares.
+        if format.read_folder and not (folder.is_remote and usual) and (path := folder.as_path()):
+            contents = format.read_folder(path, options)
+            if contents is not None:
+                return contents
+        if format in files and not (format.may_be_stray and usual and format not in usual):
+            rivals = [x for x in files if x.may_be_stray] if format.may_be_stray else []
+            if len(rivals) > 1 and not usual:
+                raise several([files[x][0] for x in rivals])
+            return _read_model(folder, format, files[format], options)
     require_no_signature(options)
-    if isinstance(path, Path) and _step_files(folder):
-        return _read_latest(folder, [], options)
+    if steps := _step_files(folder):
+        return folder.read(series_in(steps)[0], options)
     labels = (format.label for format in FORMATS if format.read_folder or format.in_folder)
     raise ReadError(f"the folder holds no model; expected {', '.join(labels)}")
 
 
 def _step_files(folder: Folder) -> list[str]:
-    """Flax once saved each step as a file with no suffix."""
-    path = folder.as_path()
+    """Flax's steps under a prefix of the user's, which only their first bytes tell."""
     named = [name for name in folder.names() if step_of(name) and not format_named(name)]
     known = (
-        x for x in named if isinstance(path, Path) and (path / x).is_file() and format_of(path / x)
+        x for x in named if not folder.is_remote and folder.has(x) and format_of(folder.place(x))
     )
     # A step that is damaged beyond telling is still a step, and no earlier one stands in for it.
     prefixes = set(map(prefix_of, known))
     return [name for name in named if prefix_of(name) in prefixes]
 
 
-def _read_latest(folder: Folder, folders: list[str], options: Options) -> Contents:
-    name = series_in([*folders, *_step_files(folder)])[0]
-    if name not in folders:
-        return folder.read(name, options)
-    return orbax.read_step(folder.as_path() / name)
-
-
 def _files_of(format: Format, names: list[str]) -> list[str]:
     """A format's files, and the indexes of such files."""
     globs = as_strings(format.in_folder or ())
-    return [
+    files = [
         x for x in names if any(matches(glob, x.lower().removesuffix(_INDEX)) for glob in globs)
     ]
+    return [name for name in files if not _TRAINERS_OWN.fullmatch(name)]
 
 
 def _read_model(folder: Folder, format: Format, files: list[str], options: Options) -> Contents:

@@ -200,10 +200,6 @@ class _Dequantized(NamedTuple):
     kind: Any
     blocks: Blocks
 
-    @property
-    def is_sequential(self) -> bool:
-        return False
-
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadPart]:
         _, length, nbytes = self.blocks

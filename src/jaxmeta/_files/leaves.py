@@ -31,10 +31,6 @@ class InMemory(NamedTuple):
 
     array: Any
 
-    @property
-    def is_sequential(self) -> bool:
-        return False
-
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadPart]:
         def read(box: Box, out: HostArray) -> None:
@@ -48,10 +44,6 @@ class Unloadable(NamedTuple):
 
     path: Path
     reason: str
-
-    @property
-    def is_sequential(self) -> bool:
-        return False
 
     def open(self) -> contextlib.AbstractContextManager[ReadPart]:
         with reading(self.path):

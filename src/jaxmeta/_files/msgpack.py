@@ -197,10 +197,6 @@ class _Array(NamedTuple):
     shape: tuple[int, ...]
     spans: Sequence[tuple[int, int]]
 
-    @property
-    def is_sequential(self) -> bool:
-        return False
-
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadPart]:
         with self.file.open() as stream:

@@ -49,10 +49,6 @@ class RawTensor(NamedTuple):
     dtype: np.dtype[Any]
     is_column_major: bool = False
 
-    @property
-    def is_sequential(self) -> bool:
-        return False
-
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadPart]:
         with self.file.open() as stream:

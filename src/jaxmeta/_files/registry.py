@@ -20,7 +20,8 @@ class Format(NamedTuple):
 
     A folder goes to `read_folder`, which may pass with `None`, or stands for its one model among
     the files that match `in_folder` and their indexes. One with the `usual_name` comes first. The
-    reader of a format that `reads_its_set` is given just one of a model's numbered files.
+    reader of a format that `reads_its_set` is given just one of a model's numbered files. A file
+    that `may_be_stray` yields to another format's usual name, and is a choice beside another such.
     """
 
     label: str
@@ -28,6 +29,7 @@ class Format(NamedTuple):
     read_file: Callable[[Path, Options], Contents] | None = None
     in_folder: str | tuple[str, ...] | None = None
     usual_name: str | None = None
+    may_be_stray: bool = False
     reads_its_set: bool = False
     read_folder: Callable[[Path, Options], Contents | None] | None = None
     max_bytes: int | None = None
@@ -57,14 +59,14 @@ FORMATS = [
     Format(".pb", ("*.pb",), tensorflow.read_graph_def, max_bytes=_MAX_PROTOBUF_BYTES),
     Format(".onnx", ("*.onnx",), onnx.read_file, in_folder="*.onnx", max_bytes=_MAX_PROTOBUF_BYTES),
     Format(".npy", ("*.npy",), numpy.read_npy),
-    Format(".npz", ("*.npz",), numpy.read_npz, in_folder="*.npz"),
+    Format(".npz", ("*.npz",), numpy.read_npz, in_folder="*.npz", may_be_stray=True),
     Format("an index or jaxmeta's JSON", ("*.json",), json_file.read_file, max_bytes=MAX_LENGTH),
     Format(
         "PyTorch",
         ("*.pt", "*.pth", "*.bin", "*.ckpt"),
         torch.read_file,
-        # Not every .bin, since transformers keeps its training_args.bin beside the weights.
-        in_folder=("*pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt"),
+        in_folder=("*.pt", "*.pth", "*.bin", "*.ckpt"),
+        may_be_stray=True,
         usual_name="pytorch_model.bin",
         is_start=torch.is_start,
     ),
@@ -73,6 +75,7 @@ FORMATS = [
         ("*.gguf",),
         gguf.read_file,
         in_folder="*.gguf",
+        may_be_stray=True,
         reads_its_set=True,
         is_start=gguf.is_start,
     ),
@@ -82,6 +85,7 @@ FORMATS = [
         msgpack.read_file,
         in_folder="*.msgpack",
         usual_name="flax_model.msgpack",
+        may_be_stray=True,
         is_start=msgpack.is_start,
     ),
 ]

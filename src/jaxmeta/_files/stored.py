@@ -17,11 +17,11 @@ ReadPart: TypeAlias = Callable[[Box, HostArray], None]
 
 
 class Data(Protocol):
-    """Where a tensor's values are. Several threads may each have it open."""
+    """Where a tensor's values are. Several threads may each have it open.
 
-    @property
-    def is_sequential(self) -> bool:
-        """Whether its parts are best read in order, after one `open`."""
+    It may also say that it `is_sequential`, if its parts are best read in order after one `open`,
+    and that it `is_remote`, if a read mostly waits.
+    """
 
     def open(self) -> AbstractContextManager[ReadPart]: ...
 
@@ -65,5 +65,6 @@ class Options(NamedTuple):
 
     signature: str | None = None
     progress: Callable[[Sequence[str]], Iterable[str]] = iter
-    wants_data: bool = False
+    # Has a file that lies beside this one downloaded, if the folder is a remote one's copy.
+    fetch_beside: Callable[[str], object] = id
     needs_graph: bool = False

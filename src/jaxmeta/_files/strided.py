@@ -24,10 +24,6 @@ class StridedTensor(NamedTuple):
     offset: int
     strides: tuple[int, ...]
 
-    @property
-    def is_sequential(self) -> bool:
-        return False
-
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadPart]:
         with self.file.open() as stream:

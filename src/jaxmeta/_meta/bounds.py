@@ -82,8 +82,10 @@ def _require_broadcast(found: tuple[int, ...], shape: Shape | None) -> None:
 
 def _as_floats(values: Any, dtype: DType) -> Any:
     limits = ml_dtypes.finfo(dtype or np.float64)
+    # The greatest value as it is printed may be a little more, and rounds back.
+    slack = 1 + min(float(limits.eps) / 4, 1e-6)
     for extreme in _finite_extremes(values):
-        if not float(limits.min) <= extreme <= float(limits.max) and extreme != 0:
+        if not float(limits.min) * slack <= extreme <= float(limits.max) * slack and extreme != 0:
             raise MetaError(f"the bound {extreme} is outside {limits.dtype}; None leaves it open")
     return values.astype(np.float64)
 

@@ -12,13 +12,15 @@ class Annotation(NamedTuple):
 
     names: tuple[Any, ...]
     table: tuple[Any, ...]
+    # NNX lets `vmap` stack a tensor and leave its names as they were. Linen does not.
+    may_be_stacked: bool
 
 
 def annotations_in(structure: Any) -> dict[int, Annotation]:
     """The annotation of each leaf that has one, by its position."""
     found = {}
     for position, box in _boxes_in(structure, "flax.core.meta.AxisMetadata", "flax.nnx.Variable"):
-        if hasattr(type(box), "get_metadata"):
+        if is_variable := hasattr(type(box), "get_metadata"):
             fields = box.get_metadata()
         else:
             fields = getattr(box, "metadata", None) or vars(box)
@@ -28,7 +30,7 @@ def annotations_in(structure: Any) -> dict[int, Annotation]:
         names = getattr(names, "spec", names)
         if isinstance(names, tuple | list | jax.P):
             table = fields.get("sharding_rules") or fields.get("rules") or ()
-            found[position] = Annotation(_frozen(tuple(names)), _frozen(table))
+            found[position] = Annotation(_frozen(tuple(names)), _frozen(table), is_variable)
     return found
 
 

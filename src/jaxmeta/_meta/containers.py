@@ -75,9 +75,11 @@ def _is_opaque(node: Any) -> bool:
 def _holds_tensors(leaf: Any) -> bool:
     # Each object is kept, so that no other takes its id.
     waiting, seen = [leaf], {id(leaf): leaf}
+    # In an object of settings, a NumPy scalar is just a number.
+    has_settings = not isinstance(leaf, Collection) and not hasattr(leaf, "__dataclass_fields__")
     while waiting:
         node = waiting.pop()
-        if _is_opaque(node):
+        if _is_opaque(node) or (has_settings and isinstance(node, np.generic)):
             continue
         is_of_objects = isinstance(node, np.ndarray) and node.dtype == object
         if isinstance(node, Value) or (is_tensor(node) and not is_of_objects):

@@ -27,10 +27,14 @@ def flatten_with_paths(
 ) -> tuple[list[str], list[Any], Any]:
     """The paths, the leaves and the structure of `tree`. A list at a `whole` path is a leaf.
 
-    `on_tie` is given both paths of an NNX Variable that stands twice.
+    `on_tie` is given both paths of an NNX Variable that modules share. A whole module or a state
+    that stands twice is no tie, any more than an array that does.
     """
     variable_type = getattr(sys.modules.get("flax.nnx"), "Variable", ())
     variables: dict[tuple[Any, ...], Any] = {}
+    module_type = getattr(sys.modules.get("flax.nnx"), "Module", ()) if on_tie else ()
+    # The outermost module that the walk is in, and for each Variable where in which it first stood.
+    owner: list[Any] = []
     firsts: dict[int, tuple[Any, ...]] = {}
 
     def path_of(keys: tuple[Any, ...]) -> str:
@@ -40,10 +44,17 @@ def flatten_with_paths(
         return separator.join(map(_key_text, keys))
 
     def visit(keys: tuple[Any, ...], node: Any) -> bool:
+        if owner and keys[: len(owner[0])] != owner[0]:
+            owner.clear()
+        if not owner and isinstance(node, module_type):
+            owner[:] = keys, id(node)
         if isinstance(node, variable_type):
             variables[keys] = node
-            if on_tie and firsts.setdefault(id(node), keys) != keys:
-                on_tie(path_of(firsts[id(node)]), path_of(keys))
+            if on_tie and owner:
+                place = owner[1], keys[len(owner[0]) :]
+                first_place, first_keys = firsts.setdefault(id(node), (place, keys))
+                if first_place != place:
+                    on_tie(path_of(first_keys), path_of(keys))
         return is_leaf(node) or bool(
             whole and type(node) in (list, tuple) and path_of(keys) in whole
         )

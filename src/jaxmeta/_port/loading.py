@@ -16,7 +16,7 @@ from .._build.resolving import library_of, resolve
 from .._build.shards import Assembly, aligned
 from .._files.opening import reading
 from .._files.reading import contents_of
-from .._files.stored import Options, Stored
+from .._files.stored import Stored
 from .._meta.dtypes import traits
 from .._meta.errors import MetaError, ReadError, located, locating
 from .._meta.placement import find_device
@@ -127,7 +127,7 @@ class _Loader:
     def plan(self, metas: Any, source: Any, rules: Iterable[Rule], *, subset: bool) -> None:
         parsed = parsed_rules(rules)
         if isinstance(source, str | os.PathLike):
-            entries, _, out_of_reach, _ = contents_of(source, Options(wants_data=True))
+            entries, _, out_of_reach, _ = contents_of(source)
         else:
             entries, out_of_reach = entries_in(source), {}
         self.flat = view_with_numbers(metas, entries)
@@ -199,7 +199,7 @@ class _Loader:
     def _jobs(self, wave: list[Part], workers: Workers) -> Iterator[Job]:
         for entry, copies in copies_in(wave):
             chunks = chunks_of(entry.meta, copies)
-            is_sequential = entry.data is not None and entry.data.is_sequential
+            is_sequential = getattr(entry.data, "is_sequential", False)
             for run in [list(chunks)] if is_sequential else in_batches(entry.meta, chunks):
                 yield functools.partial(self._read_chunks, entry, run, workers)
 

@@ -1,6 +1,7 @@
 """`calibrate`: scales and zero points that cover a tensor's values."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from .._meta.dtypes import DType, as_dtype, dtype_name, require_buildable, requi
 from .._meta.errors import MetaError
 from .._meta.placement import respec, splits_of
 from .._meta.quant import QuantParams, as_axes, blocks_by_axis, stored_range
-from .._meta.settings import explicit_transfers
+from .._meta.settings import explicit_transfers, is_tracing
 from .._meta.tensor import TensorMeta, as_float_dtype, meta_of
 from .arithmetic import working_dtype
 from .quantization import as_reals
@@ -61,12 +62,21 @@ def calibrate(
         require_buildable(scale_dtype)
         if traits(scale_dtype).bits < 8:
             raise MetaError(f"a scale needs 8 bits or more, found {dtype_name(scale_dtype)}")
+    # A scale that overflows is refused where it can be seen, and saturates where it cannot.
+    largest = (
+        math.inf if scale_dtype is None or not is_tracing() else float(jnp.finfo(scale_dtype).max)
+    )
     _, blocks = as_axes(axis, block_size)
     by_axis = tuple(blocks_by_axis(axis, block_size, x.ndim).items())
     middle = 0 if low else (high + 1) // 2
     with explicit_transfers():
         scale, zero_point = _calibrate(
-            x, by_axis, bool(blocks), (low, high, middle if symmetric else None), dtype, scale_dtype
+            x,
+            by_axis,
+            bool(blocks),
+            (low, high, middle if symmetric else None, largest),
+            dtype,
+            scale_dtype,
         )
     quant = QuantParams(
         scale, middle if symmetric else zero_point, bits=bits, axis=axis, block_size=block_size
@@ -78,7 +88,7 @@ def calibrate(
 def _calibrate(
     x: Any, by_axis: Any, is_blocked: bool, limits: Any, dtype: DType, scale_dtype: DType
 ) -> tuple[Any, Any]:
-    low, high, middle = limits
+    low, high, middle, largest = limits
     x = jax.lax.stop_gradient(x).astype(working_dtype(x.dtype))
     x = jnp.where(jnp.isfinite(x), x, 0)
     least, most = (_reduce(extreme, x, dict(by_axis), is_blocked) for extreme in (jnp.min, jnp.max))
@@ -89,7 +99,9 @@ def _calibrate(
         scale = jnp.maximum(most, -least) / float(high - middle)
     # XLA flushes subnormal numbers to 0, which is no scale.
     limits = jnp.finfo(x.dtype)
-    scale = jnp.where(most > least, jnp.clip(scale, limits.tiny, limits.max), 1)
+    scale = jnp.where(
+        most > least, jnp.clip(scale, limits.tiny, min(largest, float(limits.max))), 1
+    )
     kept = scale if scale_dtype is None else _rounded_up(scale, scale_dtype)
     if middle is not None:
         return kept, None

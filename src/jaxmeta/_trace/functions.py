@@ -18,7 +18,7 @@ from .._meta.symbolic import struct_of, tracing_names
 from .._meta.tensor import TensorMeta, meta_of
 from .._meta.tree import TreeMeta, as_tree, flat_view, tree_of
 from .._meta.value import altered, is_value
-from .nnx import with_deferred_sharding, with_own_variables
+from .nnx import as_it_is, with_deferred_sharding, with_own_variables
 
 
 class Arguments:
@@ -40,8 +40,13 @@ class Arguments:
             ambient = jax.sharding.get_mesh()
             self.meshes.setdefault(ambient.abstract_mesh, ambient)
 
-    def call(self, fn: Callable[..., Any], tracers: Sequence[Any]) -> Any:
-        rebuilt = self.flat.rebuild(tracers)
+    def call(
+        self,
+        fn: Callable[..., Any],
+        tracers: Sequence[Any],
+        adjust: Callable[[Any], Any] = as_it_is,
+    ) -> Any:
+        rebuilt = adjust(self.flat.rebuild(tracers))
         return with_own_variables(fn)(*rebuilt["args"], **rebuilt["kwargs"])
 
     @contextlib.contextmanager
@@ -73,15 +78,12 @@ class Arguments:
                 "pass the module itself, or make it an argument of the function"
             ) from error
 
-    def on_their_mesh(self) -> contextlib.AbstractContextManager[Any]:
-        """Their one Explicit mesh, without which `zeros_like` would drop the splits."""
+    def explicit_mesh(self) -> Any:
+        """Their one Explicit mesh if none is set, without which `zeros_like` drops the splits."""
         shardings = {meta.sharding for meta in self.flat.metas}
-        meshes = {x.mesh.abstract_mesh for x in shardings if isinstance(x, NamedSharding)}
-        if len(meshes) == 1 and jax.sharding.get_abstract_mesh().empty:
-            (mesh,) = meshes
-            if mesh.are_all_axes_explicit:
-                return jax.sharding.use_abstract_mesh(mesh)
-        return contextlib.nullcontext()
+        meshes = [*{x.mesh.abstract_mesh for x in shardings if isinstance(x, NamedSharding)}]
+        is_needed = len(meshes) == 1 and jax.sharding.get_abstract_mesh().empty
+        return meshes[0] if is_needed and meshes[0].are_all_axes_explicit else None
 
     def placed(self, meta: TensorMeta) -> TensorMeta:
         """A tracer's meta, on the real mesh if there is one."""
@@ -143,16 +145,23 @@ def eval_meta(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     float32[3*b]
     """
     arguments = Arguments(args, kwargs)
-    results: list[TreeMeta] = []
 
-    def describe_result(*tracers: Any) -> None:
-        results.append(as_tree(arguments.call(fn, tracers), scalars=False))
+    def run(adjust: Callable[[Any], Any]) -> TreeMeta:
+        results: list[TreeMeta] = []
 
-    def run() -> TreeMeta:
-        with arguments.tracing(), arguments.on_their_mesh():
-            # A function of its own each time, since JAX would not trace one twice.
-            jax.eval_shape(lambda *tracers: describe_result(*tracers), *arguments.structs)
-        return results[-1]
+        def describe_result(*tracers: Any) -> None:
+            results.append(as_tree(arguments.call(fn, tracers, adjust), scalars=False))
 
-    flat = flat_view(with_deferred_sharding(run)).transform(arguments.placed)
+        with arguments.tracing():
+            jax.eval_shape(describe_result, *arguments.structs)
+        return results[0]
+
+    described = None
+    if (mesh := arguments.explicit_mesh()) is not None:
+        # The caller set no mesh, so a function that fails under one, as Linen's may, gets none.
+        with contextlib.suppress(Exception), jax.sharding.use_abstract_mesh(mesh):
+            described = with_deferred_sharding(run)
+    if described is None:
+        described = with_deferred_sharding(run)
+    flat = flat_view(described).transform(arguments.placed)
     return flat.metas[0] if flat.is_lone and flat.metas else tree_of(flat)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from types import CodeType, MethodType
 from typing import Any
@@ -27,30 +28,39 @@ def with_own_variables(fn: Any) -> Any:
     return nnx.clone(fn) if isinstance(fn, nnx.Module | nnx.Rngs) else fn
 
 
-def with_deferred_sharding(describe: Callable[[], TreeMeta]) -> TreeMeta:
-    """The result of a trace, though it makes annotated Variables with no mesh to put them on."""
+def as_it_is(tree: Any) -> Any:
+    return tree
+
+
+def with_deferred_sharding(describe: Callable[[Callable[[Any], Any]], TreeMeta]) -> TreeMeta:
+    """The result of a trace, though it makes annotated Variables that Flax finds no place for.
+
+    `describe` is given a function to apply to the arguments of the trace.
+    """
     nnx = sys.modules.get("flax.nnx")
     try:
-        return describe()
-    except ValueError as error:
-        if nnx is None or "creating a variable with annotation" not in str(error):
+        return describe(as_it_is)
+    except Exception as error:
+        if nnx is None or "in shard_value" not in "".join(traceback.format_exception(error)):
             raise
     # Each Variable records the setting, and the structure is to be that of the real model. So the
     # setting is a false value that can be told from a user's own, and is then taken back.
     deferred = _Deferred()
+
+    def switched(old: Any, new: Any, tree: Any) -> Any:
+        def switch(node: Any) -> Any:
+            fields = node.get_metadata() if isinstance(node, nnx.Variable) else {}
+            if fields.get("eager_sharding") is not old:
+                return node
+            return type(node).from_metadata(node.get_raw_value(), fields | {"eager_sharding": new})
+
+        return jax.tree.map(
+            switch, tree, is_leaf=lambda x: isinstance(x, nnx.Variable) or is_value(x)
+        )
+
     with nnx.use_eager_sharding(deferred):
-        described = describe()
-
-    def restored(node: Any) -> Any:
-        fields = node.get_metadata() if isinstance(node, nnx.Variable) else {}
-        if fields.get("eager_sharding") is not deferred:
-            return node
-        return type(node).from_metadata(node.get_raw_value(), fields | {"eager_sharding": True})
-
-    tree = jax.tree.map(
-        restored, described.tree, is_leaf=lambda x: isinstance(x, nnx.Variable) or is_value(x)
-    )
-    return as_tree(tree, scalars=False)
+        described = describe(functools.partial(switched, True, deferred))
+    return as_tree(switched(deferred, True, described.tree), scalars=False)
 
 
 class _Deferred:

@@ -32,8 +32,14 @@ def leaf_program(target: Target, law: Law, shape: tuple[Any, ...]) -> Any:
         words = leaf_key(key, (path[0], path[1]))
         with jax.sharding.use_abstract_mesh(typed.mesh) if typed else contextlib.nullcontext():
             # Padding may be what makes a split even.
-            index = _indices(shape, None if padded else typed)
-            ranked = [jnp.expand_dims(x, range(len(shape) - x.ndim)) for x in limits]
+            own = None if padded else typed
+            index = _indices(shape, own)
+            ranked = [
+                lax.broadcast_in_dim(
+                    x, shape, range(len(shape) - x.ndim, len(shape)), out_sharding=own
+                )
+                for x in limits
+            ]
             values = draw(law, words, index, ranked)
             if padded:
                 values = to_storage(jnp, padded, values)

@@ -27,7 +27,7 @@ from .weights import Weight, weights_in
 _UNKNOWN = TensorMeta(None, None)
 
 
-def read_file(path: Path, _: Options) -> Contents:
+def read_file(path: Path, options: Options) -> Contents:
     onnx = import_extra("onnx", "onnx")
     skimmed = Skimmed(path, SCHEMA)
     model = skimmed.parse_into(onnx.ModelProto(), "model", "ONNX model")
@@ -35,7 +35,7 @@ def read_file(path: Path, _: Options) -> Contents:
     if not model.HasField("graph") or (model.ir_version >= 3 and not model.opset_import):
         raise ReadError("it is truncated, or is no ONNX model: it lacks a graph or operator sets")
 
-    values = Values(skimmed)
+    values = Values(skimmed, options.fetch_beside)
     scope = _scope_of(model, values)
     scopes, weights = list(scope.walk()), weights_in(model, scope)
     graphs = (each.graph for each in scopes)

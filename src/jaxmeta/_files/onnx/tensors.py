@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -45,7 +46,8 @@ def meta_of_tensor(tensor: Any, name: str) -> TensorMeta:
 
 
 class Values:
-    def __init__(self, skimmed: Skimmed) -> None:
+    def __init__(self, skimmed: Skimmed, fetch_beside: Callable[[str], object]) -> None:
+        self._fetch_beside = fetch_beside
         self._skimmed, self._path = skimmed, skimmed.file.path
         self._files: dict[str, SeenFile] = {}
 
@@ -107,6 +109,7 @@ class Values:
             raise ReadError(f"{meta} has an offset and a length of {numbers}")
         location, (offset, length) = given.get("location", ""), map(int, numbers)
         if location not in self._files:
+            self._fetch_beside(location)
             self._files.setdefault(location, _beside(self._path, location))
         file = self._files[location]
         with reading(file.path):

@@ -8,7 +8,7 @@ from typing import Any
 from ..._meta.errors import ReadError
 from ..._meta.paths import join
 from ..._meta.tree import as_tree
-from ..steps import prefix_of, series_in, step_of
+from ..steps import FLAX_PREFIX, is_step_folder, prefix_of, series_in, several
 from ..stored import Contents, Options
 from .items import TREE_FILE, Item, is_item, read_item, read_record
 
@@ -22,14 +22,23 @@ def latest_step(root: Any) -> Any:
     if is_item(root) or (root / _STEP_FILE).exists():
         return None
     folders = {child.name: child for child in _folders_in(root)}
-    steps = series_in(name for name, x in folders.items() if step_of(name) and _is_checkpoint(x))
+    held = [name for name, x in folders.items() if _UNFINISHED not in name and _is_checkpoint(x)]
+    steps = series_in(filter(is_step_folder, held))
     if not steps:
-        if any(step_of(name.partition(_UNFINISHED)[0]) for name in folders if _UNFINISHED in name):
+        if any(
+            is_step_folder(name.partition(_UNFINISHED)[0])
+            for name in folders
+            if _UNFINISHED in name
+        ):
             raise ReadError("it holds no finished step")
         return None
     # Orbax would take a later step that has lost its files too, and fail.
     prefix = prefix_of(steps[0])
-    for name in series_in(name for name in folders if prefix_of(name) == prefix):
+    others = [name for name in held if not is_step_folder(name) and is_item(folders[name])]
+    if others and prefix not in ("", FLAX_PREFIX) and is_item(folders[steps[0]]):
+        # Beside `actor`, `critic_1` and `critic_2` may be items as well as steps.
+        raise several([*steps, *others])
+    for name in series_in(x for x in folders if is_step_folder(x) and prefix_of(x) == prefix):
         if _is_finished(folders[name]):
             return folders[name]
     raise ReadError("it holds no finished step")
@@ -54,7 +63,7 @@ def read_step(folder: Any) -> Contents:
         if not (name in items if is_tree else (folder / name).exists()):
             raise ReadError(f"{folder.name} has lost its item {name!r}; name one of those it has")
     for child in children:
-        if child.name not in items and (child / "manifest.ocdbt").exists():
+        if child.name not in items and _holds_arrays(child):
             raise ReadError(f"the item {child.name!r} of {folder.name} has lost its {TREE_FILE}")
     if not items:
         raise ReadError(f"{folder.name} holds no item with a {TREE_FILE} file, so no arrays")
@@ -67,6 +76,11 @@ def _contents(items: dict[str, Item]) -> Contents:
         return Contents(item.stored, as_tree(item.tree))
     stored = [x._replace(key=join(name, x.key)) for name in items for x in items[name].stored]
     return Contents(stored, as_tree({name: item.tree for name, item in items.items()}))
+
+
+def _holds_arrays(folder: Any) -> bool:
+    arrays = (x / name for x in _folders_in(folder) for name in (".zarray", "zarr.json"))
+    return (folder / "manifest.ocdbt").exists() or any(file.exists() for file in arrays)
 
 
 def _folders_in(folder: Any) -> list[Any]:

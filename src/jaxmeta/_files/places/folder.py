@@ -27,6 +27,9 @@ class Folder(Protocol):
 
     def read(self, name: str, options: Options) -> Contents: ...
 
+    def marked_folders(self) -> list[str]:
+        """The folders right in it that have one of the `MARKERS`, or whose own folders do."""
+
     def as_path(self) -> Any:
         """A path for the formats that are whole folders, or `None` if it can be none of those."""
 

@@ -48,7 +48,7 @@ class _Model:
         self.repository, self.revision = repository, revision
         self.snapshot: Path | None = None
         self.is_listed = True
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._entries: dict[str, dict[str, Stored] | ReadError] = {}
         with self.asking():
             try:
@@ -88,7 +88,7 @@ class _Model:
         return path
 
     def entries_of(self, file: str) -> dict[str, Stored]:
-        with self._lock:
+        with self.lock:
             if file not in self._entries:
                 try:
                     self._entries[file] = {x.key: x for x in entries_in(self.download(file))}
@@ -182,21 +182,27 @@ class HubFolder:
                 require_no_signature(options)
                 return self._by_header(file)
             path = model.download(file)
-            for other in self._needed_by(name, options):
+            for other in self._needed_by(name):
                 model.download(self._prefix + other)
-            return read_local(path, options)
+            return read_local(path, options._replace(fetch_beside=self._fetch))
+
+    def marked_folders(self) -> list[str]:
+        marked = (x for x in self._below if "/" in x and posixpath.basename(x) in MARKERS)
+        return sorted({path.partition("/")[0] for path in marked})
 
     def as_path(self) -> Path | None:
-        if any(map(_is_a_model, self.names())):
-            return None
-        marked = (posixpath.dirname(x) for x in self._below if posixpath.basename(x) in MARKERS)
-        tops = {path.partition("/")[0] for path in marked}
-        if not tops:
+        tops, is_marked = self.marked_folders(), not set(MARKERS).isdisjoint(self.names())
+        if not tops and not is_marked:
             return None
         for name in self._below:
-            if "" in tops or name.partition("/")[0] in tops:
+            if is_marked or name.partition("/")[0] in tops:
                 folder = self._model.download(self._prefix + name).parents[name.count("/")]
         return folder
+
+    def _fetch(self, name: str) -> None:
+        if name in self._below:
+            with self._model.lock:
+                self._model.download(self._prefix + name)
 
     def _by_header(self, file: str) -> Contents:
         model, entries = self._model, []
@@ -208,30 +214,19 @@ class HubFolder:
             entries.append(Stored(key, meta, _HubTensor(model, file, meta)))
         return Contents(entries)
 
-    def _needed_by(self, name: str, options: Options) -> list[str]:
-        """The files that a reader opens beside one: its set's, or its model's weights."""
+    def _needed_by(self, name: str) -> list[str]:
+        """The files that a reader opens beside one: its set's, or its model's variables."""
         format = format_named(name)
         if format and format.reads_its_set:
             return [other for other in self.names() if set_of(other) == set_of(name)]
-        if format and format.has_signatures:
-            return [other for other in self._below if other.startswith("variables/")]
-        external = f"{name}_data", f"{name}.data", f"{posixpath.splitext(name)[0]}.data"
-        return [x for x in self.names() if options.wants_data and x.startswith(external)]
-
-
-def _is_a_model(name: str) -> bool:
-    format = format_named(name)
-    return bool(format and format.in_folder and name not in MARKERS)
+        is_saved_model = format and format.has_signatures
+        return [other for other in self._below if is_saved_model and other.startswith("variables/")]
 
 
 class _HubTensor(NamedTuple):
     model: _Model
     file: str
     meta: TensorMeta
-
-    @property
-    def is_sequential(self) -> bool:
-        return False
 
     def open(self) -> AbstractContextManager[ReadPart]:
         with reading(f"hf://{self.model.repository}/{self.file}"):

@@ -8,7 +8,7 @@ from ..._meta.paths import matches
 from ..opening import reading, require_file
 from ..registry import FORMATS, Format
 from ..stored import Contents, Options
-from .folder import require_no_signature
+from .folder import MARKERS, require_no_signature
 
 _PICKLES = (".pickle", ".pkl")
 
@@ -33,6 +33,10 @@ class LocalFolder:
     def read(self, name: str, options: Options) -> Contents:
         with reading(self.path / name):
             return read_local(self.path / name, options)
+
+    def marked_folders(self) -> list[str]:
+        marked = (self.path.glob(f"{depth}/{name}") for depth in ("*", "*/*") for name in MARKERS)
+        return sorted({x.relative_to(self.path).parts[0] for found in marked for x in found})
 
     def as_path(self) -> Path:
         return self.path

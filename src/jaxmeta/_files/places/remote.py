@@ -92,6 +92,10 @@ class RemoteFolder:
                 return Contents([], weight_map=weight_map_of(parse_json(file.start(file.size))))
             raise ReadError("only safetensors and their index are read from a URL; download it")
 
+    def marked_folders(self) -> list[str]:
+        below = self._listed(self._path, "directory")
+        return [name for name in below if self._is_marked(f"{self._path}/{name}", 1)]
+
     def as_path(self) -> Any:
         if not self._url.startswith(_ORBAX_SCHEMES) or not self._is_marked(self._path, 2):
             return None
@@ -182,10 +186,6 @@ def _by_header(file: _RemoteFile) -> Contents:
 class _RemoteTensor(NamedTuple):
     raw: RawTensor
     is_remote: bool = True
-
-    @property
-    def is_sequential(self) -> bool:
-        return False
 
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadPart]:

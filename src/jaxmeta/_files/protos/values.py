@@ -35,10 +35,6 @@ class Located(NamedTuple):
     meta: TensorMeta
     locate: Callable[[], tuple[SeenFile, int, int]]
 
-    @property
-    def is_sequential(self) -> bool:
-        return False
-
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadPart]:
         shape: Any = self.meta.shape

@@ -40,7 +40,10 @@ class Originals:
             for keys in ends:
                 if (end := "/".join(keys[start:])) in self._by_path:
                     return self._by_path[end]
-        return None
+        # A moment may be a container, such as a `Quantized`, in the place of its weight.
+        keys = ends[0][:-1]
+        ends_above = ("/".join(keys[start:]) for start in range(len(keys)))
+        return next((self._by_path[end] for end in ends_above if end in self._by_path), None)
 
 
 def _opened(leaf: Any) -> Any:

@@ -165,7 +165,8 @@ class Sharder:
             is_in_table = any(name in self.table.names for entry in names for name in entry)
             if is_in_table or not (own or is_abstract(sharding)):
                 found = self.table.translate(names, self.mesh.axis_names, annotation.table)
-                if len(annotation.names) == len(shape):
+                # As in Flax, the names are the first dims', unless they look like one layer's.
+                if len(annotation.names) in (1, len(shape)) or not annotation.may_be_stacked:
                     return found
                 if is_binding and any(found.splits):
                     raise MetaError(
