@@ -1,10 +1,12 @@
 """`zeros`, `ones` and `full`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import jax
 
+from ..._meta.dtypes import traits
 from ..._meta.settings import is_tracing, settings
 from ..._meta.tensor import TensorMeta, array_spec, is_encoded
 from ..._meta.tree import TreeMeta, flat_view
@@ -13,8 +15,13 @@ from ..casting import SCALARS, scalar_if_possible
 from ..memory import require_room
 from ..resolving import Verb, library_of, resolve
 from .cache import PLANS
-from .plans import Plan
+from .plans import MAX_TEMPLATE_BYTES, Plan
+from .programs import constant_program
 from .seeds import needs_encoding
+
+# Finding a plan costs about as much as making one small array. A program of its own spares that,
+# and this many calls pay for compiling it.
+CALLS_BEFORE_DIRECT = 1000
 
 
 @overload
@@ -144,6 +151,8 @@ class _Request:
         )
         self.encoded = {i: meta for i, meta in enumerate(flat.metas) if is_encoded(meta)}
         self.path_of = flat.paths.__getitem__
+        self.calls = 0
+        self.direct: dict[Verb, Callable[[], Any]] = {}
 
 
 _request_of = per_value(_Request)
@@ -152,6 +161,8 @@ _request_of = per_value(_Request)
 def _construct(metas: Any, verb: Verb, value: Any, device: Any, xp: Any, skip: bool) -> Any:
     is_meta = type(metas) is TensorMeta or type(metas) is TreeMeta
     request = _request_of(metas) if is_meta else _Request(metas)
+    if verb in request.direct and device is None and xp is None:
+        return request.direct[verb]()
     library = "jax" if xp is None else library_of(xp)
     if not isinstance(value, SCALARS):
         value = scalar_if_possible(value)
@@ -175,4 +186,20 @@ def _construct(metas: Any, verb: Verb, value: Any, device: Any, xp: Any, skip: b
         if is_kept:
             PLANS.add(key, plan)
     arrays = plan.run(value, request.path_of)
-    return arrays[0] if request.is_single else request.flat.rebuild(arrays)
+    if not request.is_single:
+        return request.flat.rebuild(arrays)
+    request.calls += 1
+    if request.calls > CALLS_BEFORE_DIRECT and is_kept and verb != "full":
+        (meta,) = request.flat.metas
+        if arrays[0] is not None and _is_direct(meta):
+            request.direct[verb] = constant_program(meta.shape, meta.dtype, value)
+    return arrays[0]
+
+
+def _is_direct(meta: TensorMeta) -> bool:
+    """Whether `jnp.full` gives the same as a plan under all of JAX's settings."""
+    if meta.sharding is not None or meta.weak_type or is_encoded(meta) or array_spec(meta).varying:
+        return False
+    row = traits(meta.dtype)
+    is_narrow = row.kind in ("bool", "int", "float") and row.bits in (8, 16, 32)
+    return is_narrow and meta.is_static and meta.nbytes <= MAX_TEMPLATE_BYTES

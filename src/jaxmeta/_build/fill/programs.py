@@ -84,6 +84,12 @@ def program(
     return compiled if device is None else on_its_device
 
 
+@functools.lru_cache(maxsize=256)
+def constant_program(shape: Any, dtype: Any, value: int) -> Any:
+    """A function of nothing, for which `jit` itself follows the settings."""
+    return jax.jit(lambda: lax.full(shape, np.array(value, dtype)))
+
+
 def _place_of(target: Target) -> Any:
     sharding = for_computing(target.sharding)
     return sharding if target.layout is None else Format(target.layout, sharding)
