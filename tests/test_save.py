@@ -305,3 +305,12 @@ def test_a_folders_single_file_replaces_its_shards_and_keeps_their_mode(tmp_path
     jm.save(arrays, single, max_file_bytes=16, overwrite=True)
     assert list(tmp_path.iterdir()) == [single]
     assert single.stat().st_mode & 0o777 == 0o600
+
+
+def test_the_rule_that_left_a_tensor_out_saves_what_was_loaded(tmp_path):
+    meta, rules = jm.TensorMeta((1,), "float32"), [jm.Rule(None, "b")]
+    loaded = jm.load({"a": meta, "b": meta}, {"a": np.ones(1, "float32")}, rules=rules)
+    jm.save(loaded, tmp_path, rules=rules)
+    assert list(jm.read(tmp_path)) == ["a"]
+    with pytest.raises(jm.MismatchError, match="matches no path"):
+        jm.save(loaded, tmp_path / "other", rules=[jm.Rule(None, "c")])

@@ -55,6 +55,7 @@ USES = {
     "to_json": jm.to_json,
     "diff": lambda tree: jm.diff(tree, tree),
     "check": lambda tree: jm.check(jm.TreeMeta({"l": "train"}), tree),
+    "from_data": lambda tree: jm.from_data({"l": {"w": T((2,), "f32")}}, tree),
     "load": lambda tree: jm.load(tree, {}),
     "save": lambda tree: jm.save(tree, "never"),
     "eval_meta": lambda tree: jm.eval_meta(lambda: tree),

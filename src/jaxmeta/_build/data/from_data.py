@@ -12,6 +12,7 @@ from ..._check.dims import Dims
 from ..._check.pairing import Leaf, Side, pairs, side_of
 from ..._check.report import Mismatch
 from ..._meta.arrays import buffers_of, has_values, is_concrete, is_tensor, is_torch
+from ..._meta.containers import require_no_hidden_tensors
 from ..._meta.dtypes import as_dtype, traits
 from ..._meta.errors import MetaError, locating
 from ..._meta.flat import FlatTree
@@ -135,7 +136,10 @@ def _data_for(flat: FlatTree, data: Any, comparison: Comparison) -> tuple[FlatTr
     """The tree, carrying the data's own scalars where it carried any, and each tensor's data."""
     if flat.is_lone and flat.metas:
         return flat, [data]
-    paths, values, treedef = flatten_with_paths(data, is_value, whole=set(flat.paths))
+    whole = set(flat.paths)
+    paths, values, treedef = flatten_with_paths(data, is_value, whole=whole)
+    others = {path: x for path, x in zip(paths, values, strict=True) if path not in whole}
+    require_no_hidden_tensors(others, others.values())
     offered = [
         None if callable(v) else Leaf(p, v, True) for p, v in zip(paths, values, strict=True)
     ]

@@ -50,6 +50,7 @@ class Match:
         *,
         subset: bool = False,
         own_keys: Sequence[str] | None = None,
+        empty_paths: Sequence[str] = (),
     ) -> None:
         self.flat, self.paths, self._is_saving = flat, flat.paths, own_keys is not None
         if len(set(self.paths)) < len(self.paths):
@@ -60,6 +61,12 @@ class Match:
         catalog = None if entries is None else Catalog(entries)
         self._held = [as_held(meta) for meta in flat.metas]
         assignment = Assignment(flat, own_keys or self.paths, rules, catalog)
+        # `load` gives `None` for what a rule leaves out, and the same rule is to save that tree.
+        for order, rule in enumerate(rules if empty_paths else ()):
+            if not rule.stored and any(
+                x.fullmatch(y) for x in rule.model_regexes for y in empty_paths
+            ):
+                assignment.used.add(order)
         sizer = Sizer(flat, self._held, catalog)
         sizer.size_all(assignment.groups)
         self.groups, self.faults = assignment.groups, sizer.faults

@@ -126,11 +126,13 @@ class _Saver:
         dotted = dict(
             zip(paths, flatten_with_paths(self.arrays, is_value, separator=".")[0], strict=True)
         )
+        places, leaves, _ = flatten_with_paths(self.arrays, lambda x: x is None or is_value(x))
         self.match = Match(
             self.flat,
             None if like is None else entries_in(like),
             parsed_rules(rules),
             own_keys=[dotted.get(path, path) for path in self.flat.paths],
+            empty_paths=[path for path, leaf in zip(places, leaves, strict=True) if leaf is None],
         )
         self.match.require()
         self.flat.each(_require_array, self.values, self.match.metas)
