@@ -16,7 +16,7 @@ import jax
 
 ROUNDS = 9
 SECONDS_PER_ROUND = 0.06
-FRESH_PROCESSES = 7
+FRESH_PROCESSES = 5
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -41,10 +41,12 @@ def race(ways: dict[str, Callable[[], object]], rounds: int = ROUNDS) -> dict[st
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def in_fresh_processes(script: str, case: str, ways: list[str]) -> dict[str, dict[str, float]]:
+def in_fresh_processes(
+    script: str, case: str, ways: list[str], count: int = FRESH_PROCESSES
+) -> dict[str, dict[str, float]]:
     """For each way, the medians of the figures that `script case way` prints as JSON."""
     runs = {way: [] for way in ways}
-    for _ in range(FRESH_PROCESSES):
+    for _ in range(count):
         # A process may leave the machine warmer or colder for the next.
         for way in random.sample(ways, len(ways)):
             output = subprocess.check_output([sys.executable, script, case, way], text=True)

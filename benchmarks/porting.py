@@ -171,14 +171,14 @@ def one_call(description, way):
     print(json.dumps({"seconds": elapsed, "memory": (peak_memory() - before) / case.model.nbytes}))
 
 
-def measure(label, path, verbs):
+def measure(label, path, verbs, **options):
     size = os.path.getsize(path)
     with open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
         shutil.copyfileobj(file, nowhere)
     for (verb, port), peers in PEERS.items():
         for devices in (1, 8) if verb in verbs else ():
             case = json.dumps([verb, port, devices, str(path)])
-            runs = in_fresh_processes(__file__, case, ["jaxmeta", *peers])
+            runs = in_fresh_processes(__file__, case, ["jaxmeta", *peers], **options)
             times = {way: run["seconds"] for way, run in runs.items()}
             report(f"{verb} {label}, {port}, {devices} device(s)", times, peers)
             print("  GB/s:", ", ".join(f"{way} {size / 1e9 / x:.2f}" for way, x in times.items()))
@@ -226,7 +226,7 @@ def main():
         path = shutil.copy(path, folder)
         measure("SmolLM2-135M", path, ["load", "save"])
         ten_times(path, Path(folder, "larger.safetensors"))
-        measure("ten times that", Path(folder, "larger.safetensors"), ["load"])
+        measure("ten times that", Path(folder, "larger.safetensors"), ["load"], count=3)
     planning()
 
 
