@@ -59,15 +59,18 @@ def oldest(session):
     # The lowest NumPy was never built for later Pythons.
     is_late = sys.version_info >= (3, 13)
     session.install(".", *TEST, *(x for x in LOWEST if not (is_late and x.startswith("numpy"))))
-    # The properties get their full share of examples in `tests`.
-    session.env["JAXMETA_EXAMPLES"] = "8"
-    run_tests(session, "-n", "auto", require=[*REQUIRED, "flax.nnx"])
+    # This is about interfaces, so it spends less on examples and on optimizing than `tests` does.
+    session.env.update(JAXMETA_EXAMPLES="8", XLA_FLAGS="--xla_backend_optimization_level=0")
+    run_tests(
+        session, "-n", "auto", "--ignore=tests/test_examples.py", require=[*REQUIRED, "flax.nnx"]
+    )
 
 
-@nox.session(venv_backend="venv")
+@nox.session
 def wheel(session):
     """The wheel runs the example outside the checkout, and a git URL installs."""
     folder = Path(session.create_tmp()).resolve()
+    session.install("pip")
     session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, ".")
     (built,) = folder.glob("jaxmeta-*.whl")
     session.install(f"{built}[examples]")
@@ -81,10 +84,13 @@ def wheel(session):
         )
 
 
-@nox.session(default=False, venv_backend="venv")
+@nox.session(default=False)
 def torch(session):
     """The tests that need PyTorch, whose usual build takes gigabytes."""
-    session.install(".", *TEST, "torch==2.13.0", "transformers")
+    session.install("pip")
+    # By pip under any backend, since its settings may point at the small build for CPUs.
+    session.run("python", "-m", "pip", "install", "torch==2.13.0")
+    session.install(".", *TEST, "transformers")
     run_tests(session, "-n", "auto", "-m", "torch", require=["torch", "transformers"])
 
 

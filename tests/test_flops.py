@@ -1,6 +1,7 @@
 """The FLOPs of traced functions, against closed forms and against XLA's own count."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -177,6 +178,8 @@ def with_rule(decorator, define):
 
 def on_host(fn):
     wrap = getattr(compute_on, "compute_on2", None) or compute_on.compute_on
+    if "out_memory_spaces" not in inspect.signature(wrap).parameters:
+        return wrap("device_host")(jax.jit(fn))
     return wrap(fn, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
 
 

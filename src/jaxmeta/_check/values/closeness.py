@@ -15,7 +15,7 @@ from ..._meta.dtypes import as_dtype, canonical_dtype, traits
 from ..._meta.errors import MetaError, locating
 from ..._meta.settings import own_settings
 from ..report import Mismatch
-from .finding import computable, count_of, first_of, format_index, in_reach, numbers_of
+from .finding import computable, count_of, first_of, format_index, numbers_of
 
 
 class Tolerance(NamedTuple):
@@ -51,7 +51,7 @@ def as_tolerance(rtol: Any, atol: Any) -> Tolerance:
 def gap_between(xp: Any, tolerance: Tolerance, expected: Any, found: Any) -> Gap | None:
     """On the host, `None` if there is none."""
     kinds = {traits(as_dtype(x)).kind for x in (expected, found)}
-    a, b = (in_reach(xp, x).astype(computable(as_dtype(x))) for x in (expected, found))
+    a, b = (x.astype(computable(as_dtype(x))) for x in (expected, found))
     if kinds <= {"bool", "int"}:
         differs, distance = _between_integers(xp, a, b)
     else:

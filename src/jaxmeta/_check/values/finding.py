@@ -10,7 +10,8 @@ from ..._meta.arrays import has_values, is_number, is_tensor
 from ..._meta.dtypes import DType, as_dtype, traits
 from ..._meta.errors import MetaError
 from ..._meta.host import as_array
-from ..._meta.settings import is_tracing
+from ..._meta.placement import is_offloaded
+from ..._meta.settings import is_tracing, own_settings
 
 
 def require_untraced() -> None:
@@ -30,7 +31,7 @@ def numbers_of(value: Any) -> Any:
     array = as_array(value)
     if isinstance(array, jax.Array) and array.is_deleted():
         raise MetaError("the array was deleted or donated; use what that call returned")
-    return array
+    return in_reach(array)
 
 
 def computable(dtype: DType) -> DType:
@@ -42,10 +43,12 @@ def computable(dtype: DType) -> DType:
     return as_dtype(wide[dtype.itemsize > as_dtype(wide[0]).itemsize])
 
 
-def in_reach(xp: Any, x: Any) -> Any:
-    if xp is np or jax.typeof(x).memory_space != jax.memory.Space.Host:
-        return x
-    return jax.device_put(x, jax.memory.Space.Device)
+def in_reach(array: Any) -> Any:
+    """Nothing is computed on an offloaded array, so it is copied to its devices' own memory."""
+    if not isinstance(array, jax.Array) or not is_offloaded(array.sharding):
+        return array
+    with own_settings():
+        return jax.device_put(array, array.sharding.with_memory_kind("device"))
 
 
 def count_of(xp: Any, mask: Any) -> Any:

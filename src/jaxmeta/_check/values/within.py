@@ -139,14 +139,13 @@ def _parts(arrays: list[Any], *, may_join: bool) -> Iterator[list[Any]]:
         is_joined = may_join and sharding.num_devices == 1 and not is_offloaded(sharding)
         most = _MAX_POOLED_SIZE if is_joined else -1
         if max(map(math.prod, set(map(_shape, pool)))) > most:
-            yield from ([x] for x in pool if x.size > most)
+            yield from ([in_reach(x)] for x in pool if x.size > most)
             pool = [x for x in pool if x.size <= most]
         yield from (pool[at : at + _MAX_POOLED] for at in range(0, len(pool), _MAX_POOLED))
 
 
 def _outside(xp: Any, encoding: Any, x: Any, low: Any, high: Any) -> tuple[Any, Any, Any, Any]:
     """The real values, which of them break the limits, and the limits in their rank."""
-    x = in_reach(xp, x)
     x = (
         x.astype(computable(as_dtype(x)), copy=False)
         if xp is np
