@@ -61,9 +61,8 @@ def oldest(session):
     session.install(".", *TEST, *(x for x in LOWEST if not (is_late and x.startswith("numpy"))))
     # This is about interfaces, so it spends less on examples and on optimizing than `tests` does.
     session.env.update(JAXMETA_EXAMPLES="8", XLA_FLAGS="--xla_backend_optimization_level=0")
-    run_tests(
-        session, "-n", "auto", "--ignore=tests/test_examples.py", require=[*REQUIRED, "flax.nnx"]
-    )
+    slow = [f"--ignore=tests/test_{name}.py" for name in ("examples", "hub", "command_line")]
+    run_tests(session, "-n", "auto", *slow, require=[*REQUIRED, "flax.nnx"])
 
 
 @nox.session
