@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 from .._meta.arrays import is_torch, varying_axes
 from .._meta.dtypes import STRING, DType, key_impl, traits
 from .._meta.host import HostArray, fetch, to_torch
-from .._meta.placement import is_abstract, is_offloaded, spec_of, splits_of
+from .._meta.placement import for_computing, is_abstract, is_offloaded, spec_of, splits_of
 from .._meta.settings import is_tracing, own_settings
 
 Library: TypeAlias = Literal["jax", "numpy", "torch"]
@@ -48,11 +48,6 @@ def place(values: Any, target: Target, *, copy: bool = False) -> Any:
         return _copied(array) if copy else array
     with own_settings():
         return _upload(array, target, copy=copy)
-
-
-def for_computing(sharding: Any) -> Any:
-    """`sharding` in the devices' own memory. Nothing is computed in the host's, not even a copy."""
-    return sharding.with_memory_kind("device") if is_offloaded(sharding) else sharding
 
 
 def explicit_part(sharding: NamedSharding) -> Any:

@@ -12,7 +12,14 @@ from jax.sharding import NamedSharding, Sharding
 from .._meta.arrays import has_values, is_concrete, is_number, is_torch
 from .._meta.dtypes import DType, allows_explicit_x64, canonical_dtype, dtype_name, traits
 from .._meta.layouts import blocks_of
-from .._meta.placement import format_sharding, is_abstract, is_offloaded, pending_sums, splits_of
+from .._meta.placement import (
+    format_sharding,
+    is_abstract,
+    is_offloaded,
+    memory_kind_of,
+    pending_sums,
+    splits_of,
+)
 from .._meta.quant import blocks_by_axis, same_values, stored_range
 from .._meta.tensor import TensorMeta
 
@@ -110,7 +117,7 @@ def _cast_advice(wanted: DType, found: DType, value: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def same_placement(left: Sharding, right: Sharding, is_traced: bool = False) -> bool:
-    if (left.memory_kind or "device") != (right.memory_kind or "device"):
+    if memory_kind_of(left) != memory_kind_of(right):
         return False
     if pending_sums(left) != pending_sums(right):
         return False

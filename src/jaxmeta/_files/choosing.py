@@ -24,7 +24,7 @@ _TRAINERS_OWN = re.compile(
 def read_folder(folder: Folder, options: Options) -> Contents:
     names = folder.names()
     if options.signature is not None:
-        return _read_by_format(folder, [x for x in FORMATS if x.has_signatures], options)
+        return _read_by_format(folder, names, [x for x in FORMATS if x.has_signatures], options)
     flax_steps = [x for x in names if prefix_of(x) == FLAX_PREFIX and not format_named(x)]
     if exports := _files_of(FORMATS[0], names):
         if steps := [*filter(is_step_folder, folder.marked_folders()), *flax_steps]:
@@ -38,11 +38,12 @@ def read_folder(folder: Folder, options: Options) -> Contents:
         return orbax.read_step(step)
     if flax_steps:
         return folder.read(series_in(flax_steps)[0], options)
-    return _read_by_format(folder, FORMATS, options)
+    return _read_by_format(folder, names, FORMATS, options)
 
 
-def _read_by_format(folder: Folder, formats: list[Format], options: Options) -> Contents:
-    names = folder.names()
+def _read_by_format(
+    folder: Folder, names: list[str], formats: list[Format], options: Options
+) -> Contents:
     files = {format: found for format in formats if (found := _files_of(format, names))}
     usual = [x for x in files if x.usual_name in {name.removesuffix(_INDEX) for name in files[x]}]
     for format in formats:
@@ -57,15 +58,15 @@ def _read_by_format(folder: Folder, formats: list[Format], options: Options) -> 
                 raise several([files[x][0] for x in rivals])
             return _read_model(folder, format, files[format], options)
     require_no_signature(options)
-    if steps := _step_files(folder):
+    if steps := _step_files(folder, names):
         return folder.read(series_in(steps)[0], options)
     labels = (format.label for format in FORMATS if format.read_folder or format.in_folder)
     raise ReadError(f"the folder holds no model; expected {', '.join(labels)}")
 
 
-def _step_files(folder: Folder) -> list[str]:
+def _step_files(folder: Folder, names: list[str]) -> list[str]:
     """Flax's steps under a prefix of the user's, which only their first bytes tell."""
-    named = [name for name in folder.names() if step_of(name) and not format_named(name)]
+    named = [name for name in names if step_of(name) and not format_named(name)]
     known = (
         x for x in named if not folder.is_remote and folder.has(x) and format_of(folder.place(x))
     )

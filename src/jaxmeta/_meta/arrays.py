@@ -54,6 +54,11 @@ def is_concrete(x: Any) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
+def require_alive(array: Any) -> None:
+    if array.is_deleted():
+        raise MetaError("the array was deleted or donated; use what that call returned")
+
+
 def is_number(x: Any) -> bool:
     """Whether JAX takes `x` for a weakly typed scalar."""
     return type(x) in (int, float, complex)

@@ -68,6 +68,11 @@ def is_offloaded(sharding: Sharding | None) -> bool:
     return sharding is not None and sharding.memory_kind not in (None, "device")
 
 
+def for_computing(sharding: Any) -> Any:
+    """`sharding` in the devices' own memory. Nothing is computed in the host's, not even a copy."""
+    return sharding.with_memory_kind("device") if is_offloaded(sharding) else sharding
+
+
 def as_memory_kind(kind: str) -> str:
     if kind not in _MEMORY_KINDS:
         raise MetaError(f"a memory kind is {' or '.join(map(repr, _MEMORY_KINDS))}, found {kind!r}")
@@ -148,7 +153,7 @@ def identity_of(sharding: Sharding) -> Hashable:
         sharding.mesh,
         splits_of(sharding.spec),
         pending_sums(sharding),
-        sharding.memory_kind or "device",
+        memory_kind_of(sharding),
     )
 
 

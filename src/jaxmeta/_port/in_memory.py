@@ -10,7 +10,7 @@ import jax
 from .._build.casting import cast_checked
 from .._check.pairing import Leaf, file_spelling
 from .._files.stored import ReadPart, Stored
-from .._meta.arrays import has_values, is_concrete, is_number, is_tensor, is_torch
+from .._meta.arrays import has_values, is_concrete, is_number, is_tensor, is_torch, require_alive
 from .._meta.errors import MetaError
 from .._meta.flat import FlatTree
 from .._meta.host import HostArray, fetch
@@ -73,9 +73,8 @@ def entries_in(tree: Any) -> list[Stored]:
 def require_values(array: Any) -> None:
     if isinstance(array, jax.core.Tracer):
         raise MetaError("a tracer has no values; call this outside jit")
-    if is_concrete(array) and array.is_deleted():
-        raise MetaError("the array was deleted or donated; use what that call returned")
     if is_concrete(array):
+        require_alive(array)
         require_whole_values(array.sharding)
     if is_torch(array) and array.is_meta:
         raise MetaError("a tensor on PyTorch's meta device has no values")

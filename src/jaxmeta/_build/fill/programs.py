@@ -18,7 +18,8 @@ from jax.experimental.layout import Format
 from jax.sharding import NamedSharding
 
 from ..._meta.dtypes import traits
-from ..placing import Target, explicit_part, for_computing, host_shape, with_weak_type
+from ..._meta.placement import for_computing
+from ..placing import Target, explicit_part, host_shape, with_weak_type
 from .seeds import RealSeed
 
 # Compile time grows faster than the number of outputs.

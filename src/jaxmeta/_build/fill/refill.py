@@ -6,7 +6,15 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from ..._meta.arrays import buffers_of, is_array, is_concrete, is_number, is_tensor, spec_of_array
+from ..._meta.arrays import (
+    buffers_of,
+    is_array,
+    is_concrete,
+    is_number,
+    is_tensor,
+    require_alive,
+    spec_of_array,
+)
 from ..._meta.containers import require_no_hidden_tensors
 from ..._meta.dtypes import as_dtype
 from ..._meta.errors import MetaError, located
@@ -114,8 +122,7 @@ def _each(fn: Callable[[Any], Any], items: list[Any], path_of: PathOf) -> list[A
 
 def _target_of(array: Any, value: Any, default: Any, *, is_traced: bool) -> Target:
     if is_concrete(array):
-        if array.is_deleted():
-            raise MetaError("the array was deleted or donated; use what that call returned")
+        require_alive(array)
         weak_type = getattr(array, "weak_type", False)
         if array.committed:
             require_whole_values(array.sharding)

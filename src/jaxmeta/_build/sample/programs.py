@@ -14,8 +14,9 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from ..._meta.dtypes import key_impl, traits
+from ..._meta.placement import for_computing
 from ..._quant.layouts import to_storage
-from ..placing import Target, explicit_part, for_computing, with_weak_type
+from ..placing import Target, explicit_part, with_weak_type
 from .draws import Law, Words, draw, leaf_key
 
 # Small leaves are drawn as the rows of one array, of this many elements each.

@@ -16,7 +16,7 @@ from ..._meta.arrays import is_concrete
 from ..._meta.dtypes import as_dtype, canonical_dtype, traits
 from ..._meta.errors import MetaError
 from ..._meta.flat import FlatTree
-from ..._meta.placement import is_offloaded
+from ..._meta.placement import for_computing, is_offloaded
 from ..._meta.settings import is_tracing, needs_own_settings, own_settings, settings
 from ..._meta.symbolic import buildable_shape
 from ..._meta.tensor import TensorMeta
@@ -25,7 +25,7 @@ from ..._meta.value import altered
 from ..._quant.layouts import without_scale
 from ..fill.programs import MAX_OUTPUTS
 from ..memory import require_room
-from ..placing import Library, Target, for_computing, place
+from ..placing import Library, Target, place
 from ..resolving import library_of, resolve
 from .draws import Law
 from .limits import law_of

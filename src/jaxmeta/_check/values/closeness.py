@@ -77,8 +77,8 @@ def gap_between(xp: Any, tolerance: Tolerance, expected: Any, found: Any) -> Gap
 
 def _between_integers(xp: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """Where they differ, exactly, and by about how much."""
-    real = "float64" if xp is np or max(a.itemsize, b.itemsize) == 8 else "float32"
     width = max(a.itemsize, b.itemsize)
+    real = "float64" if xp is np or width == 8 else "float32"
     # As bits, which wrap, since no signed type holds both, or the difference.
     bits_a, bits_b = (x.astype(f"{x.dtype.kind}{width}").astype(f"u{width}") for x in (a, b))
     is_across = (a < 0) != (b < 0)

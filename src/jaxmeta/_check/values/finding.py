@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._meta.arrays import has_values, is_number, is_tensor
+from ..._meta.arrays import has_values, is_number, is_tensor, require_alive
 from ..._meta.dtypes import DType, as_dtype, traits
 from ..._meta.errors import MetaError
 from ..._meta.host import as_array
-from ..._meta.placement import is_offloaded
+from ..._meta.placement import for_computing, is_offloaded
 from ..._meta.settings import is_tracing, own_settings
 
 
@@ -29,8 +29,8 @@ def numbers_of(value: Any) -> Any:
             "for two checkpoints, run: jaxmeta diff A B --values"
         )
     array = as_array(value)
-    if isinstance(array, jax.Array) and array.is_deleted():
-        raise MetaError("the array was deleted or donated; use what that call returned")
+    if isinstance(array, jax.Array):
+        require_alive(array)
     return in_reach(array)
 
 
@@ -48,7 +48,7 @@ def in_reach(array: Any) -> Any:
     if not isinstance(array, jax.Array) or not is_offloaded(array.sharding):
         return array
     with own_settings():
-        return jax.device_put(array, array.sharding.with_memory_kind("device"))
+        return jax.device_put(array, for_computing(array.sharding))
 
 
 def count_of(xp: Any, mask: Any) -> Any:

@@ -146,11 +146,7 @@ def _parts(arrays: list[Any], *, may_join: bool) -> Iterator[list[Any]]:
 
 def _outside(xp: Any, encoding: Any, x: Any, low: Any, high: Any) -> tuple[Any, Any, Any, Any]:
     """The real values, which of them break the limits, and the limits in their rank."""
-    x = (
-        x.astype(computable(as_dtype(x)), copy=False)
-        if xp is np
-        else x.astype(computable(as_dtype(x)))
-    )
+    x = x.astype(computable(as_dtype(x)), copy=False)
     if encoding is not None:
         x = from_storage(xp, encoding, x)
         if encoding.quant is not None:

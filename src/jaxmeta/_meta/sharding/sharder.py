@@ -18,7 +18,7 @@ from ..placement import (
     format_mesh,
     format_spec,
     is_abstract,
-    is_offloaded,
+    memory_kind_of,
     require_whole_values,
     spec_of,
     splits_of,
@@ -209,8 +209,7 @@ class Sharder:
         return tuple(padded)
 
     def _placed(self, meta: Meta, splits: Splits, **fields: Any) -> Meta:
-        own: Any = meta.sharding
-        kind = self.memory_kind or (own.memory_kind if is_offloaded(own) else "device")
+        kind = self.memory_kind or memory_kind_of(meta.sharding)
         try:
             sharding = NamedSharding(
                 self.mesh, spec_of(splits), memory_kind=None if kind == "device" else kind
