@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import jaxmeta as jm
-from jaxmeta._files import registry
-from jaxmeta._files.stored import Contents, Stored
+from jaxmeta._files.formats import registry
+from jaxmeta._files.source import Source, StoredTensor
 
 SOURCE = Path(jm.__file__).parent
 TREES = {
@@ -70,7 +70,7 @@ def test_no_other_room_reaches_into_a_meta():
 def test_a_format_is_one_function_and_one_entry(tmp_path, monkeypatch):
     def read_lengths(path, _):
         lines = (line.split() for line in path.read_text().splitlines())
-        return Contents([Stored(key, jm.TensorMeta((int(n),), "int8")) for key, n in lines])
+        return Source([StoredTensor(key, jm.TensorMeta((int(n),), "int8")) for key, n in lines])
 
     entry = registry.Format("lengths", ("*.len",), read_lengths, in_folder="*.len")
     for module in ("choosing", "places.local"):

@@ -83,7 +83,7 @@ def test_a_part_may_cut_through_blocks(tmp_path, auto_mesh):
     loaded = jm.load(model, path, rules=rules)["k"]
     assert jax.device_get(loaded).tobytes() == expected.T.astype(ml_dtypes.bfloat16).tobytes()
     part = np.empty((2, 40), "float32")
-    with contents_of(path).stored[0].data.open() as read:
+    with contents_of(path).tensors[0].data.open() as read:
         read(((1, 3), (30, 70)), part)
     np.testing.assert_array_equal(part, expected[1:3, 30:70])
 

@@ -147,7 +147,7 @@ def test_one_error_lists_every_fault_before_a_weight_is_read(tmp_path, monkeypat
         "ok": np.ones(2),
     }
     jm.save(stored, tmp_path)
-    monkeypatch.setattr("jaxmeta._files.raw.SeenFile.open", None)
+    monkeypatch.setattr("jaxmeta._files.file.LocalFile.open", None)
     model = {"shape": f32(3), "dtype": f32(2), "missing": f32(2), "ok": f32(2)}
     with pytest.raises(jm.MismatchError, match="^4 of 5 tensors") as caught:
         jm.load(model, tmp_path, rules=[Rule("x", "rule")])

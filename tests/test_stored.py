@@ -17,7 +17,7 @@ from jaxmeta._meta.dtypes import BY_SAFETENSORS
 
 
 def read_part(path, key, box):
-    (entry,) = (entry for entry in contents_of(path).stored if entry.key == key)
+    (entry,) = (entry for entry in contents_of(path).tensors if entry.key == key)
     out = np.empty([stop - start for start, stop in box], entry.meta.dtype)
     with entry.data.open() as read:
         read(box, out)
@@ -71,7 +71,7 @@ def test_tensors_that_are_open_together_keep_their_own_places(tmp_path, name):
     else:
         jm.save(whole, path)
     with contextlib.ExitStack() as stack:
-        reads = {x.key: stack.enter_context(x.data.open()) for x in contents_of(path).stored}
+        reads = {x.key: stack.enter_context(x.data.open()) for x in contents_of(path).tensors}
         for start, (key, read) in itertools.product((0, 10_000, 20_000, 5), reads.items()):
             out = np.empty(100, "int32")
             read(((start, start + 100),), out)
@@ -80,7 +80,7 @@ def test_tensors_that_are_open_together_keep_their_own_places(tmp_path, name):
 
 def test_a_file_that_changed_since_its_header_is_refused(tmp_path):
     np.save(tmp_path / "x.npy", np.ones(4))
-    (entry,) = contents_of(tmp_path / "x.npy").stored
+    (entry,) = contents_of(tmp_path / "x.npy").tensors
     np.save(tmp_path / "x.npy", np.zeros(4))
     os.utime(tmp_path / "x.npy", ns=(0, 0))
     with pytest.raises(jm.ReadError, match="x.npy: it changed"), entry.data.open() as read:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmeta as jm
 from jaxmeta.__main__ import main
-from jaxmeta._files.leaves import InMemory
+from jaxmeta._files.formats.leaves import InMemory
 from jaxmeta._files.reading import contents_of
 
 
@@ -44,7 +44,7 @@ def views(torch):
 
 @pytest.mark.parametrize("kind", ["zip", "legacy", "rezipped", "compressed"])
 def test_views_and_shared_storage_load_into_shards(torch, tmp_path, monkeypatch, auto_mesh, kind):
-    monkeypatch.setattr("jaxmeta._files.strided._WINDOW_BYTES", 100)
+    monkeypatch.setattr("jaxmeta._files.formats.strided._WINDOW_BYTES", 100)
     tensors, path = views(torch), tmp_path / "no_suffix"
     torch.save(tensors, path, _use_new_zipfile_serialization=kind != "legacy")
     if kind in ("rezipped", "compressed"):
@@ -56,7 +56,7 @@ def test_views_and_shared_storage_load_into_shards(torch, tmp_path, monkeypatch,
     assert {key: x.tolist() for key, x in loaded.items()} == {
         key: x.tolist() for key, x in tensors.items()
     }
-    held = {x.key for x in contents_of(path).stored if isinstance(x.data, InMemory)}
+    held = {x.key for x in contents_of(path).tensors if isinstance(x.data, InMemory)}
     assert held == ({"conjugate", "negated"} if "zip" in kind else tensors.keys())
 
 
@@ -173,7 +173,7 @@ def test_a_header_that_lies_is_refused(torch, tmp_path, lie, compression):
 
 
 def test_containers_without_end_are_refused(torch, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxmeta._files.leaves.MAX_VALUES", 1000)
+    monkeypatch.setattr("jaxmeta._files.formats.leaves.MAX_VALUES", 1000)
     endless, doubled = [], []
     endless.append(endless)
     for _ in range(50):

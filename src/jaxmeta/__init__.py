@@ -7,8 +7,8 @@ from ._build.fill.refill import refill
 from ._build.sample.sampling import sample
 from ._check.checks import check, checked
 from ._check.report import Diff, Mismatch
-from ._files.json.reader import from_json
-from ._files.json.writer import to_json
+from ._files.formats.json.reader import from_json
+from ._files.formats.json.writer import to_json
 from ._files.reading import read, read_graph
 from ._meta.dtypes import as_dtype, convert_dtype
 from ._meta.errors import MetaError, MismatchError, ReadError

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .._meta import spellings
 from .._meta.arrays import has_values, is_array, is_number, is_tensor
-from .._meta.boxes import unboxed_paths
 from .._meta.containers import require_no_hidden_tensors
 from .._meta.errors import MetaError, located, locating
 from .._meta.paths import flatten_with_paths, join, path_text
@@ -133,13 +133,13 @@ def pairs(expected: Side, found: Side) -> list[tuple[Leaf | None, Leaf | None]]:
     else:
         wanted, offered = by_path(expected.leaves), by_path(found.leaves)
         partners = {path: offered.pop(path, None) for path in wanted}
-        spellings = {file_spelling(leaf): path for path, leaf in offered.items()}
+        by_spelling = {file_spelling(leaf): path for path, leaf in offered.items()}
         for path in [path for path, partner in partners.items() if partner is None]:
-            other = spellings.get(path, file_spelling(wanted[path]))
+            other = by_spelling.get(path, file_spelling(wanted[path]))
             partners[path] = offered.pop(other, None)
         if offered and None in partners.values():
-            ours = _unboxed(expected)
-            theirs = {short: path for path, short in _unboxed(found).items()}
+            ours = _aliases(expected)
+            theirs = {short: path for path, short in _aliases(found).items()}
             for path in [path for path, partner in partners.items() if partner is None]:
                 partners[path] = offered.pop(ours.get(path, theirs.get(path, path)), None)
         paired = [(wanted[path], partner) for path, partner in partners.items()]
@@ -147,9 +147,9 @@ def pairs(expected: Side, found: Side) -> list[tuple[Leaf | None, Leaf | None]]:
     return [(a, b) for a, b in paired if (a and a.is_tensor) or (b and b.is_tensor)]
 
 
-def _unboxed(side: Side) -> dict[str, str]:
+def _aliases(side: Side) -> dict[str, str]:
     paths = [leaf.path if leaf else "" for leaf in side.leaves]
-    return {} if side.treedef is None else unboxed_paths(side.treedef, paths)
+    return {} if side.treedef is None else spellings.aliases_in(side.treedef, paths)
 
 
 def by_path(leaves: Iterable[Leaf | None]) -> dict[str, Leaf]:
@@ -162,11 +162,9 @@ def by_path(leaves: Iterable[Leaf | None]) -> dict[str, Leaf]:
 
 def file_spelling(leaf: Leaf) -> str:
     """The path of a tensor that `read` described, as the file's own loader would give it."""
-    name = (leaf.value.name if isinstance(leaf.value, TensorMeta) else None) or ""
-    if name.endswith(f"{leaf.path}/value"):
-        return f"{leaf.path}/value"
-    tail = name[-len(leaf.path) :]
-    return tail if tail.replace(".", "/") == leaf.path else leaf.path
+    return spellings.file_spelling(
+        leaf.path, leaf.value.name if isinstance(leaf.value, TensorMeta) else None
+    )
 
 
 def container_differences(

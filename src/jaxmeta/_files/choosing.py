@@ -5,14 +5,14 @@ import re
 
 from .._meta.errors import ReadError
 from .._meta.paths import as_strings, matches
-from .opening import reading
-from .orbax import folders as orbax
+from .errors import reading
+from .formats.orbax import folders as orbax
+from .formats.registry import FORMATS, Format
 from .places.folder import Folder, require_no_signature
 from .places.local import format_named, format_of
-from .registry import FORMATS, Format
 from .shards import SAVING, read_shards, read_with_shards, require_whole_set, set_of
+from .source import ReadOptions, Source
 from .steps import FLAX_PREFIX, is_step_folder, prefix_of, series_in, several, step_of
-from .stored import Contents, Options
 
 _INDEX = ".index.json"
 # What transformers' Trainer keeps beside the weights.
@@ -21,7 +21,7 @@ _TRAINERS_OWN = re.compile(
 )
 
 
-def read_folder(folder: Folder, options: Options) -> Contents:
+def read_folder(folder: Folder, options: ReadOptions) -> Source:
     names = folder.names()
     if options.signature is not None:
         return _read_by_format(folder, names, [x for x in FORMATS if x.has_signatures], options)
@@ -42,8 +42,8 @@ def read_folder(folder: Folder, options: Options) -> Contents:
 
 
 def _read_by_format(
-    folder: Folder, names: list[str], formats: list[Format], options: Options
-) -> Contents:
+    folder: Folder, names: list[str], formats: list[Format], options: ReadOptions
+) -> Source:
     files = {format: found for format in formats if (found := _files_of(format, names))}
     usual = [x for x in files if x.usual_name in {name.removesuffix(_INDEX) for name in files[x]}]
     for format in formats:
@@ -84,7 +84,7 @@ def _files_of(format: Format, names: list[str]) -> list[str]:
     return [name for name in files if not _TRAINERS_OWN.fullmatch(name)]
 
 
-def _read_model(folder: Folder, format: Format, files: list[str], options: Options) -> Contents:
+def _read_model(folder: Folder, format: Format, files: list[str], options: ReadOptions) -> Source:
     indexes = [name for name in files if name.lower().endswith(_INDEX)]
     if usual := [name for name in files if name.removesuffix(_INDEX) == format.usual_name]:
         files, indexes = usual, [name for name in usual if name in indexes]
@@ -108,7 +108,7 @@ def _read_model(folder: Folder, format: Format, files: list[str], options: Optio
 
 def _index_or_single(folder: Folder, index: str, single: str) -> str:
     """transformers leaves the index of a sharded model behind when it saves an unsharded one."""
-    shards = set((folder.read(index, Options()).weight_map or {}).values())
+    shards = set((folder.read(index, ReadOptions()).weight_map or {}).values())
     if single in shards or any(shard.startswith(SAVING) for shard in shards):
         return index
     if shards and all(map(folder.has, shards)):

@@ -1,29 +1,11 @@
 """What reading any file shares."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from .._meta.errors import MetaError, MissingExtraError, ReadError, format_bytes, printable
+from .._meta.errors import ReadError, format_bytes
 
 _LFS_POINTER = b"version https://git-lfs"
-_PREFIX = "cannot read "
-
-
-@contextlib.contextmanager
-def reading(path: Any) -> Iterator[None]:
-    """Turns a failure into a `ReadError` that names the file, unless it names one already."""
-    try:
-        yield
-    except (OSError, MetaError) as error:
-        if isinstance(error, MissingExtraError) or str(error).startswith(_PREFIX):
-            raise
-        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        named = ReadError(printable(f"{_PREFIX}{path}: {cause}"))
-        # A `MetaError` is only reworded, so it would say nothing new as the cause.
-        raise named from (error.__cause__ if isinstance(error, MetaError) else error)
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:

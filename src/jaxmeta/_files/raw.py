@@ -3,58 +3,38 @@
 import contextlib
 import itertools
 import math
-import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._meta.dtypes import traits
-from .._meta.errors import ReadError
+from .._meta.dtypes import DType, traits
 from .._meta.host import HostArray, require_bool_bytes, unpack_bits
 from .._meta.placement import Box
-from .opening import reading
-from .stored import ReadPart
-
-
-class SeenFile:
-    """A file as it was when its header was read. Offsets from then fit no later version of it."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
-        self._seen = self.path.stat()
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[Any]:
-        with reading(self.path):
-            file = self.path.open("rb", buffering=0)
-        with file:
-            yield file
-            self.require_unchanged(os.fstat(file.fileno()))
-
-    def require_unchanged(self, now: os.stat_result) -> None:
-        if (now.st_size, now.st_mtime_ns) != (self._seen.st_size, self._seen.st_mtime_ns):
-            with reading(self.path):
-                how = "shrank" if now.st_size < self._seen.st_size else "changed"
-                raise ReadError(f"it {how} while it was being read")
+from .errors import reading
+from .file import ByteStream, File, read_exactly
+from .source import Access, ReadBox
 
 
 class RawTensor(NamedTuple):
     """`dtype` has the file's byte order."""
 
-    file: SeenFile
+    file: File
     offset: int
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: DType
     is_column_major: bool = False
 
+    @property
+    def access(self) -> Access:
+        return self.file.access
+
     @contextlib.contextmanager
-    def open(self) -> Iterator[ReadPart]:
+    def open(self) -> Iterator[ReadBox]:
         with self.file.open() as stream:
             yield lambda box, out: self.read_from(stream, box, out)
 
-    def read_from(self, stream: Any, box: Box, out: HostArray) -> None:
+    def read_from(self, stream: ByteStream, box: Box, out: HostArray) -> None:
         if self.is_column_major:
             turned = np.empty(out.shape[::-1], out.dtype)
             by_rows = self._replace(shape=self.shape[::-1], is_column_major=False)
@@ -88,13 +68,3 @@ def runs_in(shape: tuple[int, ...], box: Box) -> tuple[Iterator[int], int]:
     (low, high), step = box[cut - 1], steps[-1]
     outer = [range(a * n, b * n, n) for (a, b), n in zip(box[: cut - 1], steps, strict=False)]
     return map(sum, itertools.product(*outer, [low * step])), (high - low) * step
-
-
-def read_exactly(stream: Any, offset: int, out: HostArray) -> None:
-    stream.seek(offset)
-    rest = memoryview(out.data)
-    while rest:
-        count = stream.readinto(rest)
-        if not count:
-            raise ReadError("it shrank while it was being read")
-        rest = rest[count:]

@@ -7,17 +7,19 @@ from .._meta.errors import ReadError
 from .._meta.graph import GraphMeta
 from .._meta.tree import TreeMeta
 from .choosing import read_folder
-from .opening import as_path, reading
+from .encodings.registry import derive
+from .errors import reading
+from .opening import as_path
 from .places import hub, remote
 from .places.folder import Folder, OutOfReachError
 from .places.local import LocalFolder, format_named
 from .shards import read_with_shards
-from .stored import Contents, Options
+from .source import ReadOptions, Source
 
 # `Path` turns the two slashes into one.
 _HUB = re.compile(r"hf://?(.*)", re.DOTALL)
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
-_NO_OPTIONS = Options()
+_NO_OPTIONS = ReadOptions()
 
 
 def read(path: str | os.PathLike[str]) -> TreeMeta:
@@ -63,13 +65,13 @@ def read_graph(path: str | os.PathLike[str], *, signature: str | None = None) ->
     'sin'
     """
     with reading(path):
-        graph = whole_contents(path, Options(signature, needs_graph=True)).structure
+        graph = whole_contents(path, ReadOptions(signature, needs_graph=True)).structure
         if not isinstance(graph, GraphMeta):
             raise ReadError("it holds tensors, and no graph")
     return graph
 
 
-def whole_contents(path: str | os.PathLike[str], options: Options = _NO_OPTIONS) -> Contents:
+def whole_contents(path: str | os.PathLike[str], options: ReadOptions = _NO_OPTIONS) -> Source:
     """`contents_of`, if every tensor can be described."""
     contents = contents_of(path, options)
     for reason in contents.out_of_reach.values():
@@ -78,7 +80,7 @@ def whole_contents(path: str | os.PathLike[str], options: Options = _NO_OPTIONS)
     return contents
 
 
-def contents_of(path: str | os.PathLike[str], options: Options = _NO_OPTIONS) -> Contents:
+def contents_of(path: str | os.PathLike[str], options: ReadOptions = _NO_OPTIONS) -> Source:
     place, text = as_path(path), os.fspath(path)
     with reading(path):
         if "\0" in text:
@@ -95,7 +97,7 @@ def contents_of(path: str | os.PathLike[str], options: Options = _NO_OPTIONS) ->
         else:
             folder, name = LocalFolder(place.parent), place.name
         try:
-            return (
+            return derive(
                 read_folder(folder, options)
                 if name is None
                 else read_with_shards(folder, name, options)

@@ -9,7 +9,7 @@ from typing import Any
 from .._meta.errors import ReadError
 from .._meta.tensor import TensorMeta
 from .places.folder import Folder, OutOfReachError
-from .stored import Contents, Options, Stored
+from .source import ReadOptions, Source, StoredTensor
 
 # While `save` replaces a model, its index points into a folder whose name starts so.
 SAVING = ".model.saving-"
@@ -47,40 +47,51 @@ def require_whole_set(names: Sequence[str]) -> None:
                 raise ReadError(f"the shard {name} is missing")
 
 
+def merge_shards(shards: Mapping[str, Sequence[StoredTensor]]) -> dict[str, StoredTensor]:
+    """The tensors of several files, by key. `shards` gives each file's under its name."""
+    tensors: dict[str, StoredTensor] = {}
+    shard_of: dict[str, str] = {}
+    for shard, held in shards.items():
+        for tensor in held:
+            first = shard_of.setdefault(tensor.key, shard)
+            if first != shard:
+                raise ReadError(f"{tensor.key!r} is in both {first} and {shard}")
+            tensors.setdefault(tensor.key, tensor)
+    return tensors
+
+
 def read_shards(
-    folder: Folder, shards: Sequence[str], options: Options, listed: Mapping[str, str]
-) -> Contents:
+    folder: Folder, shards: Sequence[str], options: ReadOptions, listed: Mapping[str, str]
+) -> Source:
     """The tensors of all the shards. Of two with one key, the `listed` one counts."""
     for shard in shards:
         if not folder.has(shard):
             raise ReadError(f"the shard {shard} is missing")
 
-    def read(shard: str) -> Sequence[Stored] | OutOfReachError:
+    def read(shard: str) -> Sequence[StoredTensor] | OutOfReachError:
         try:
-            return folder.read(shard, options).stored
+            return folder.read(shard, options).tensors
         except OutOfReachError as error:
             return error
 
-    found: dict[str, tuple[str, Stored]] = {}
-    lacking = {}
+    parts, lacking = {}, {}
     with concurrent.futures.ThreadPoolExecutor(MAX_REQUESTS) as pool:
         results = pool.map(read, shards) if folder.is_remote else map(read, shards)
         for shard, entries in zip(options.progress(shards), results, strict=True):
             if isinstance(entries, OutOfReachError):
                 lacking[shard] = str(entries)
-                continue
-            for entry in (entry for entry in entries if listed.get(entry.key, shard) == shard):
-                if (first := found.setdefault(entry.key, (shard, entry))[0]) != shard:
-                    raise ReadError(f"{entry.key!r} is in both {first} and {shard}")
+            else:
+                parts[shard] = [x for x in entries if listed.get(x.key, shard) == shard]
+    found = merge_shards(parts)
     out_of_reach = {key: lacking[shard] for key, shard in listed.items() if shard in lacking}
     for key, shard in listed.items():
         if key not in found and key not in out_of_reach:
             raise ReadError(f"it lists {key!r} in {shard}, which does not hold it")
-    unseen = [Stored(key, TensorMeta(None, None, name=key)) for key in out_of_reach]
-    return Contents([*(entry for _, entry in found.values()), *unseen], out_of_reach=out_of_reach)
+    unseen = [StoredTensor(key, TensorMeta(None, None, name=key)) for key in out_of_reach]
+    return Source([*found.values(), *unseen], out_of_reach=out_of_reach)
 
 
-def read_with_shards(folder: Folder, name: str, options: Options) -> Contents:
+def read_with_shards(folder: Folder, name: str, options: ReadOptions) -> Source:
     """A file's contents or, if it is an index, those of its shards."""
     contents = folder.read(name, options)
     if contents.weight_map is None:

@@ -1,7 +1,6 @@
 """What Flax's boxes around tensors say: NNX's Variables, and Linen's `Partitioned`."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,12 +33,9 @@ def annotations_in(structure: Any) -> dict[int, Annotation]:
     return found
 
 
-def unboxed_paths(structure: Any, paths: Sequence[str]) -> dict[str, str]:
-    """For each path that ends in a Linen box's `value`, the one that it has without the box."""
-    if not any(path.endswith("value") for path in paths):
-        return {}
-    boxed = (paths[position] for position, _ in _boxes_in(structure, "flax.core.meta.AxisMetadata"))
-    return {path: path.rpartition("/")[0] for path in boxed if path.rpartition("/")[2] == "value"}
+def linen_box_positions(structure: Any) -> list[int]:
+    """The position of each leaf that a Linen box holds."""
+    return [position for position, _ in _boxes_in(structure, "flax.core.meta.AxisMetadata")]
 
 
 def _boxes_in(structure: Any, *names: str) -> list[tuple[int, Any]]:

@@ -13,7 +13,7 @@ class Described(Value):
     """A `TensorMeta`. `QuantParams` both holds one and is held by one, and `shard` makes them."""
 
     shape: Shape | None
-    dtype: DType
+    dtype: DType | None
     sharding: Sharding | None
     quant: Any
 

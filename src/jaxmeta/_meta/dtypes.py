@@ -11,7 +11,8 @@ import numpy as np
 
 from .errors import MetaError, suggestions
 
-DType: TypeAlias = Any  # a numpy.dtype, or JAX's dtype of PRNG keys, whose class is private
+# JAX's dtype of PRNG keys is one too, as in JAX's own annotations, though its class is another.
+DType: TypeAlias = np.dtype[np.generic]
 Kind: TypeAlias = Literal["bool", "int", "float", "complex", "key", "float0", "string"]
 
 

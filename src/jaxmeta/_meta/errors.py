@@ -48,6 +48,18 @@ class ReadError(MetaError):
     """
 
     __module__ = "jaxmeta"
+    _names_its_file = False
+
+
+def unreadable(path: object, cause: str) -> ReadError:
+    error = ReadError(printable(f"cannot read {path}: {cause}"))
+    error._names_its_file = True
+    return error
+
+
+def names_its_file(error: Exception) -> bool:
+    """Whether `unreadable` made this error, so that no caller needs to add a path to it."""
+    return isinstance(error, ReadError) and error._names_its_file
 
 
 class _AlsoBuiltIn(MetaError):

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from .boxes import unboxed_paths
 from .errors import MetaError, located, printable
+from .spellings import aliases_in
 from .tensor import TensorMeta, names_in
 
 T = TypeVar("T")
@@ -45,9 +45,9 @@ class FlatTree:
         return tuple(map(self.leaf_paths.__getitem__, self.positions))
 
     @functools.cached_property
-    def unboxed(self) -> dict[str, str]:
-        """For a path that ends in a Linen box's `value`, the shorter one that reaches it too."""
-        return unboxed_paths(self.structure, self.leaf_paths)
+    def aliases(self) -> dict[str, str]:
+        """For each path that has one, the shorter path that reaches the same tensor."""
+        return aliases_in(self.structure, self.leaf_paths)
 
     def dim_names(self) -> set[str]:
         return set().union(*map(names_in, {id(meta): meta for meta in self.metas}.values()))

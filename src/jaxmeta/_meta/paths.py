@@ -5,11 +5,12 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Container, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
+OnEnd: TypeAlias = Callable[[list[str], object], None]
 _KEY_FIELDS = {DictKey: "key", GetAttrKey: "name", SequenceKey: "idx", FlattenedIndexKey: "key"}
 
 
@@ -22,13 +23,14 @@ def flatten_with_paths(
     is_leaf: Callable[[Any], bool],
     *,
     whole: Container[str] = (),
-    separator: str = "/",
     on_tie: Callable[[str, str], None] | None = None,
+    on_end: OnEnd | None = None,
 ) -> tuple[list[str], list[Any], Any]:
     """The paths, the leaves and the structure of `tree`. A list at a `whole` path is a leaf.
 
     `on_tie` is given both paths of an NNX Variable that modules share. A whole module or a state
-    that stands twice is no tie, any more than an array that does.
+    that stands twice is no tie, any more than an array that does. `on_end` is given each leaf and
+    each `None`, with the keys that make up its path.
     """
     variable_type = getattr(sys.modules.get("flax.nnx"), "Variable", ())
     variables: dict[tuple[Any, ...], Any] = {}
@@ -37,11 +39,14 @@ def flatten_with_paths(
     owner: list[Any] = []
     firsts: dict[int, tuple[Any, ...]] = {}
 
-    def path_of(keys: tuple[Any, ...]) -> str:
+    def texts_of(keys: tuple[Any, ...]) -> list[str]:
         if variables:
             # An NNX Variable only wraps its value, so the key that follows it says nothing.
             keys = tuple(key for depth, key in enumerate(keys) if keys[:depth] not in variables)
-        return separator.join(map(_key_text, keys))
+        return list(map(_key_text, keys))
+
+    def path_of(keys: tuple[Any, ...]) -> str:
+        return "/".join(texts_of(keys))
 
     def visit(keys: tuple[Any, ...], node: Any) -> bool:
         if owner and keys[: len(owner[0])] != owner[0]:
@@ -55,14 +60,19 @@ def flatten_with_paths(
                 first_place, first_keys = firsts.setdefault(id(node), (place, keys))
                 if first_place != place:
                     on_tie(path_of(first_keys), path_of(keys))
+        if on_end and node is None:
+            on_end(texts_of(keys), None)
         return is_leaf(node) or bool(
             whole and type(node) in (list, tuple) and path_of(keys) in whole
         )
 
-    if variable_type or whole:
+    if variable_type or whole or on_end:
         keyed, treedef = jax.tree.flatten_with_path(tree, visit, is_leaf_takes_path=True)
     else:
         keyed, treedef = jax.tree.flatten_with_path(tree, is_leaf)
+    if on_end:
+        for keys, leaf in keyed:
+            on_end(texts_of(keys), leaf)
     return [path_of(keys) for keys, _ in keyed], [leaf for _, leaf in keyed], treedef
 
 

@@ -93,7 +93,7 @@ class TensorMeta(Described):
     """
 
     shape: Shape | None
-    dtype: DType
+    dtype: DType | None
     name: str | None = None
     sharding: Sharding | None = None
     layout: str | None = None
@@ -501,6 +501,13 @@ def _unpickle(fields: dict[str, Any]) -> TensorMeta:
 def array_spec(meta: TensorMeta) -> ArraySpec:
     """The type of the array that `meta` describes."""
     return ArraySpec(meta.storage_shape, meta.dtype, meta.sharding, meta.weak_type, meta._varying)
+
+
+def known_dtype(meta: Described) -> DType:
+    """The dtype of a meta that must have one. `static(meta.shape)` does the same for its shape."""
+    if meta.dtype is None:
+        raise MetaError("the dtype is unknown; state it with .replace(dtype=...)")
+    return meta.dtype
 
 
 def _bytes_of(meta: TensorMeta, count: int) -> int:

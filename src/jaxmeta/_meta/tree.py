@@ -17,7 +17,7 @@ from .boxes import annotations_in
 from .containers import refuse_tie, require_no_hidden_tensors
 from .errors import MetaError, UnknownNameError, located, printable, suggestions
 from .flat import Branch, FlatTree
-from .paths import flatten_with_paths, join, matches
+from .paths import OnEnd, flatten_with_paths, join, matches
 from .shapes import as_bindings
 from .sharding.logical import Axes
 from .sharding.sharder import MAX_REPLICATED, Rules, Sharder
@@ -323,9 +323,9 @@ class TreeMeta(Value):
         flat = self._flat
         annotations = annotations_in(flat.structure)
         sharder.require_used(
-            [*flat.paths, *flat.unboxed.values()], flat.metas, annotations.values()
+            [*flat.paths, *flat.aliases.values()], flat.metas, annotations.values()
         )
-        columns = map(annotations.get, flat.positions), map(flat.unboxed.get, flat.paths)
+        columns = map(annotations.get, flat.positions), map(flat.aliases.get, flat.paths)
         return tree_of(flat.with_metas(flat.each(sharder.apply, *columns)))
 
     def __repr__(self) -> str:
@@ -442,7 +442,9 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_value)
 
 
-def as_tree(tree: Any, *, scalars: bool = True, opaque: bool = False) -> TreeMeta:
+def as_tree(
+    tree: Any, *, scalars: bool = True, opaque: bool = False, on_end: OnEnd | None = None
+) -> TreeMeta:
     """The `TreeMeta` of anything. A lone tensor is a tree of one leaf, with an empty path.
 
     With `opaque`, any leaf that is no array or meta is carried along, whatever it is or holds.
@@ -450,7 +452,7 @@ def as_tree(tree: Any, *, scalars: bool = True, opaque: bool = False) -> TreeMet
     if isinstance(tree, TreeMeta):
         return tree
     paths, leaves, treedef = flatten_with_paths(
-        tree, is_value, on_tie=None if opaque else refuse_tie
+        tree, is_value, on_tie=None if opaque else refuse_tie, on_end=on_end
     )
     if not opaque:
         require_no_hidden_tensors(paths, leaves)
@@ -473,13 +475,17 @@ def described(leaf: Any) -> TensorMeta | TreeMeta:
     return meta_of(leaf) if spaces is None else as_tree(spaces)
 
 
-def flat_view(metas: Any) -> FlatTree:
-    """The flat view of a `metas` argument: a meta, an array, or a tree of them."""
+def flat_view(metas: Any, *, on_end: OnEnd | None = None) -> FlatTree:
+    """The flat view of a `metas` argument: a meta, an array, or a tree of them.
+
+    The view has only metas. A caller that needs the arrays too gets them through `on_end`, which
+    sees each leaf as the tree is flattened. A lone meta or `TreeMeta` has none to show.
+    """
     if isinstance(metas, TreeMeta):
         return metas._flat
     if isinstance(metas, TensorMeta):
         return FlatTree.of_one(metas)
-    flat = as_tree(metas)._flat
+    flat = as_tree(metas, on_end=on_end)._flat
     if flat.is_lone and not flat.metas:
         raise TypeError(f"expected a meta, an array or a tree of them, found {metas!r}")
     # `zeros((2, 3))` would otherwise be a pair of scalars.

@@ -7,7 +7,7 @@ from .._check.comparison import compare, ignored_fields
 from .._check.pairing import Leaf, Rename, Side, idle_renames, renamed
 from .._check.report import Diff, with_idle
 from .._check.values.closeness import as_tolerance
-from .._files.stored import Stored
+from .._files.source import StoredTensor
 from .._meta.errors import MetaError
 from .._meta.paths import as_strings, matches
 from .._meta.value import altered
@@ -81,7 +81,7 @@ def diff(
     idle = idle_renames(_side(entries), rename)
     if rename is not None:
         leaves = filter(None, renamed(_side(entries), rename).leaves)
-        entries = [Stored(leaf.path, altered(leaf.value, name=None)) for leaf in leaves]
+        entries = [StoredTensor(leaf.path, altered(leaf.value, name=None)) for leaf in leaves]
     match = Match(view_with_numbers(expected, entries), entries, parsed, subset=subset)
     kept = [
         fault
@@ -96,6 +96,6 @@ def diff(
     return with_idle(match.diff(kept), idle, unused)
 
 
-def _side(entries: list[Stored]) -> Side:
-    leaves = (Leaf(as_path(key), altered(meta, name=key), True) for key, meta, _ in entries)
+def _side(entries: list[StoredTensor]) -> Side:
+    leaves = (Leaf(as_path(key), altered(meta, name=key), True) for key, meta, *_ in entries)
     return Side(list(leaves), None)

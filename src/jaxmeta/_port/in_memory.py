@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .._build.casting import cast_checked
-from .._check.pairing import Leaf, file_spelling
-from .._files.stored import ReadPart, Stored
+from .._files.source import Access, ReadBox, StoredTensor
 from .._meta.arrays import has_values, is_concrete, is_number, is_tensor, is_torch, require_alive
 from .._meta.dtypes import traits
 from .._meta.errors import MetaError
@@ -17,6 +16,7 @@ from .._meta.flat import FlatTree
 from .._meta.host import HostArray, fetch
 from .._meta.paths import flatten_with_paths
 from .._meta.placement import Box, box_of, require_whole_values
+from .._meta.spellings import key_as_source
 from .._meta.tensor import TensorMeta, meta_of
 from .._meta.tree import flat_view
 from .._meta.value import is_value
@@ -30,7 +30,7 @@ NUMBERS = {
 }
 
 
-def view_with_numbers(tree: Any, entries: Iterable[Stored] = ()) -> FlatTree:
+def view_with_numbers(tree: Any, entries: Iterable[StoredTensor] = ()) -> FlatTree:
     """The flat view, with `NUMBERS` for Python's. One that is carried counts if it is stored."""
     flat = flat_view(tree)
     paths, values, _ = flatten_with_paths(tree, is_value)
@@ -58,16 +58,17 @@ def values_in(tree: Any, flat: FlatTree) -> list[Any]:
     return [held.get(path) for path in flat.paths]
 
 
-def entries_in(tree: Any) -> list[Stored]:
+def entries_in(tree: Any) -> list[StoredTensor]:
     """A tree's tensors as stored ones. Those that `read` described have the file's keys."""
     if isinstance(tree, Mapping) and jax.tree_util.all_leaves([tree]):
         tree = dict(tree)
     flat = view_with_numbers(tree)
     entries = []
     for path, meta, values in zip(flat.paths, flat.metas, values_in(tree, flat), strict=True):
-        key = file_spelling(Leaf(path, meta, True))
-        key = path if key == f"{path}/value" else flat.unboxed.get(path, key)
-        entries.append(Stored(key, as_held(meta), None if values is None else _InMemory(values)))
+        key = key_as_source(path, meta.name, flat.aliases.get(path))
+        entries.append(
+            StoredTensor(key, as_held(meta), None if values is None else _InMemory(values))
+        )
     return entries
 
 
@@ -122,6 +123,10 @@ class _InMemory(NamedTuple):
     array: Any
 
     @property
+    def access(self) -> Access:
+        return Access(is_sequential=self.is_sequential)
+
+    @property
     def is_sequential(self) -> bool:
         # What is on an accelerator comes to the host once for each `open`.
         if is_concrete(self.array):
@@ -129,7 +134,7 @@ class _InMemory(NamedTuple):
         return is_torch(self.array) and self.array.device.type != "cpu"
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[ReadPart]:
+    def open(self) -> Iterator[ReadBox]:
         require_values(self.array)
         shards, fetched = shards_of(self.array), dict[Box, HostArray]()
 

@@ -14,9 +14,9 @@ from .._build.memory import require_room
 from .._build.placing import Library, Target
 from .._build.resolving import library_of, resolve
 from .._build.shards import Assembly, aligned
-from .._files.opening import reading
+from .._files.errors import reading
 from .._files.reading import contents_of
-from .._files.stored import Stored
+from .._files.source import StoredTensor
 from .._meta.dtypes import traits
 from .._meta.errors import MetaError, ReadError, located, locating
 from .._meta.placement import find_device
@@ -127,7 +127,8 @@ class _Loader:
     def plan(self, metas: Any, source: Any, rules: Iterable[Rule], *, subset: bool) -> None:
         parsed = parsed_rules(rules)
         if isinstance(source, str | os.PathLike):
-            entries, _, out_of_reach, _ = contents_of(source)
+            found = contents_of(source)
+            entries, out_of_reach = found.tensors, found.out_of_reach
         else:
             entries, out_of_reach = entries_in(source), {}
         self.flat = view_with_numbers(metas, entries)
@@ -141,7 +142,7 @@ class _Loader:
         for entry in used:
             if entry.data is None:
                 _refuse_description(source, entry)
-        self.is_remote = any(getattr(entry.data, "is_remote", False) for entry in used)
+        self.is_remote = any(entry.data.access.is_remote for entry in used)
         targets = self._targets()
         require_room(targets)
         self.assemblies = [target and Assembly(target) for target in targets]
@@ -199,7 +200,7 @@ class _Loader:
     def _jobs(self, wave: list[Part], workers: Workers) -> Iterator[Job]:
         for entry, copies in copies_in(wave):
             chunks = chunks_of(entry.meta, copies)
-            is_sequential = getattr(entry.data, "is_sequential", False)
+            is_sequential = entry.data.access.is_sequential
             for run in [list(chunks)] if is_sequential else in_batches(entry.meta, chunks):
                 yield functools.partial(self._read_chunks, entry, run, workers)
 
@@ -252,7 +253,7 @@ def _is_direct(source: Any, target: Any, chunk: Any, rule: Rule) -> bool:
     )
 
 
-def _refuse_description(source: Any, entry: Stored) -> None:
+def _refuse_description(source: Any, entry: StoredTensor) -> None:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source is a path or arrays, and only describes {entry.key!r}")
     with reading(source):

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._check.comparison import Comparison
 from .._check.values.closeness import Gap, Tolerance, gap_between, merged, worded
-from .._files.stored import Contents, Stored
+from .._files.source import Source, StoredTensor
 from .._meta.dtypes import STRING
 from .._meta.errors import MetaError, located
 from .._meta.placement import Box, box_of
@@ -24,7 +24,7 @@ class StoredValues:
     `unseen` gets the paths of strings, which no format gives the values of.
     """
 
-    def __init__(self, expected: Contents, found: Contents, tolerance: Tolerance) -> None:
+    def __init__(self, expected: Source, found: Source, tolerance: Tolerance) -> None:
         # Each leaf gets a meta of its own, by which its entry is found.
         self.trees = [side.tree().map(altered) for side in (expected, found)]
         self.unseen: list[str] = []
@@ -48,7 +48,7 @@ class StoredValues:
             elif a and b and a.meta.shape == b.meta.shape:
                 pairs.append((path, a, b))
         found: dict[str, Gap | None] = {}
-        is_remote = any(getattr(x.data, "is_remote", False) for _, *sides in pairs for x in sides)
+        is_remote = any(x.data.access.is_remote for _, *sides in pairs for x in sides)
         total = sum(a.meta.size * a.meta.dtype.itemsize for _, a, _ in pairs)
         with working("comparing", total, None, is_remote=is_remote) as workers:
             workers.run(functools.partial(self._compare, found, workers, *pair) for pair in pairs)
@@ -73,12 +73,12 @@ class StoredValues:
         return 0
 
 
-def _by_meta(contents: Contents, tree: TreeMeta) -> dict[int, Stored]:
+def _by_meta(contents: Source, tree: TreeMeta) -> dict[int, StoredTensor]:
     """Each entry by its meta in the tree, which is the same object under any new name."""
     if isinstance(contents.structure, TreeMeta):
-        by_path = {as_path(entry.key): entry for entry in contents.stored}
+        by_path = {as_path(entry.key): entry for entry in contents.tensors}
         return {id(meta): by_path[as_path(path)] for path, meta in tree.items()}
-    by_key = {entry.key: entry for entry in contents.stored}
+    by_key = {entry.key: entry for entry in contents.tensors}
     return {id(meta): by_key[meta.name or ""] for meta in tree.values()}
 
 

@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from ..._meta.errors import ReadError
-from ..stored import Contents, Options
+from ..source import ReadOptions, Source
 
 # Files that show a folder, or one below it, to be a model that is no single file.
 MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "checkpoint", "saved_model.pb")
@@ -25,7 +25,7 @@ class Folder(Protocol):
     def place(self, name: str) -> Any:
         """What a message calls one of its files."""
 
-    def read(self, name: str, options: Options) -> Contents: ...
+    def read(self, name: str, options: ReadOptions) -> Source: ...
 
     def marked_folders(self) -> list[str]:
         """The folders right in it that have one of the `MARKERS`, or whose own folders do."""
@@ -34,6 +34,6 @@ class Folder(Protocol):
         """A path for the formats that are whole folders, or `None` if it can be none of those."""
 
 
-def require_no_signature(options: Options) -> None:
+def require_no_signature(options: ReadOptions) -> None:
     if options.signature is not None:
         raise ReadError("only a SavedModel has signatures")

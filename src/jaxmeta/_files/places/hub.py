@@ -1,6 +1,8 @@
 """The Hugging Face hub: safetensors' headers from afar, and any file only once it is needed."""
 
 import contextlib
+import copy
+import dataclasses
 import posixpath
 import re
 import threading
@@ -13,10 +15,10 @@ from typing import NamedTuple
 from ..._meta.errors import MetaError, ReadError, import_extra
 from ..._meta.tensor import TensorMeta
 from ..._meta.value import altered
-from ..opening import reading
-from ..safetensors import INDEX, SINGLE, entries_in, header_type
+from ..errors import reading
+from ..formats.safetensors import INDEX, SINGLE, entries_in, header_type
 from ..shards import set_of
-from ..stored import Contents, Options, ReadPart, Stored
+from ..source import RANDOM, Access, ReadBox, ReadOptions, Source, StoredTensor
 from .folder import MARKERS, OutOfReachError, require_no_signature
 from .local import format_named, read_local
 
@@ -49,7 +51,7 @@ class _Model:
         self.snapshot: Path | None = None
         self.is_listed = True
         self.lock = threading.Lock()
-        self._entries: dict[str, dict[str, Stored] | ReadError] = {}
+        self._entries: dict[str, dict[str, StoredTensor] | ReadError] = {}
         with self.asking():
             try:
                 self.files = self._list()
@@ -87,7 +89,7 @@ class _Model:
         self.revision = path.parents[file.count("/")].name
         return path
 
-    def entries_of(self, file: str) -> dict[str, Stored]:
+    def entries_of(self, file: str) -> dict[str, StoredTensor]:
         with self.lock:
             if file not in self._entries:
                 try:
@@ -96,7 +98,7 @@ class _Model:
                     self._entries[file] = error
             found = self._entries[file]
         if isinstance(found, ReadError):
-            raise ReadError(*found.args)
+            raise copy.copy(found)
         return found
 
     def _list(self) -> set[str]:
@@ -173,7 +175,7 @@ class HubFolder:
     def place(self, name: str) -> str:
         return f"hf://{self._model.repository}/{self._prefix}{name}"
 
-    def read(self, name: str, options: Options) -> Contents:
+    def read(self, name: str, options: ReadOptions) -> Source:
         model, file = self._model, self._prefix + posixpath.normpath(name)
         with reading(self.place(name)):
             if not self.has(name):
@@ -184,7 +186,7 @@ class HubFolder:
             path = model.download(file)
             for other in self._needed_by(name):
                 model.download(self._prefix + other)
-            return read_local(path, options._replace(fetch_beside=self._fetch))
+            return read_local(path, dataclasses.replace(options, fetch_beside=self._fetch))
 
     def marked_folders(self) -> list[str]:
         marked = (x for x in self._below if "/" in x and posixpath.basename(x) in MARKERS)
@@ -204,15 +206,15 @@ class HubFolder:
             with self._model.lock:
                 self._model.download(self._prefix + name)
 
-    def _by_header(self, file: str) -> Contents:
+    def _by_header(self, file: str) -> Source:
         model, entries = self._model, []
         with model.asking():
             parse = model.hub.parse_safetensors_file_metadata
             header = parse(model.repository, file, revision=model.revision)
         for key, info in header.tensors.items():
             meta = altered(header_type(tuple(info.shape), info.dtype)[0], name=key)
-            entries.append(Stored(key, meta, _HubTensor(model, file, meta)))
-        return Contents(entries)
+            entries.append(StoredTensor(key, meta, _HubTensor(model, file, meta)))
+        return Source(entries)
 
     def _needed_by(self, name: str) -> list[str]:
         """The files that a reader opens beside one: its set's, or its model's variables."""
@@ -228,7 +230,11 @@ class _HubTensor(NamedTuple):
     file: str
     meta: TensorMeta
 
-    def open(self) -> AbstractContextManager[ReadPart]:
+    @property
+    def access(self) -> Access:
+        return RANDOM
+
+    def open(self) -> AbstractContextManager[ReadBox]:
         with reading(f"hf://{self.model.repository}/{self.file}"):
             entry = self.model.entries_of(self.file).get(self.meta.name or "")
             if entry is None or entry.data is None or entry.meta != self.meta:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from ..._meta.errors import ReadError
 from ..._meta.paths import matches
-from ..opening import reading, require_file
-from ..registry import FORMATS, Format
-from ..stored import Contents, Options
+from ..errors import reading
+from ..formats.registry import FORMATS, Format
+from ..opening import require_file
+from ..source import ReadOptions, Source
 from .folder import MARKERS, require_no_signature
 
 _PICKLES = (".pickle", ".pkl")
@@ -30,7 +31,7 @@ class LocalFolder:
     def place(self, name: str) -> Path:
         return self.path / name
 
-    def read(self, name: str, options: Options) -> Contents:
+    def read(self, name: str, options: ReadOptions) -> Source:
         with reading(self.path / name):
             return read_local(self.path / name, options)
 
@@ -55,7 +56,7 @@ def format_of(file: Path) -> Format | None:
     return next((f for f in FORMATS if f.is_start and start and f.is_start(start)), None)
 
 
-def read_local(file: Path, options: Options) -> Contents:
+def read_local(file: Path, options: ReadOptions) -> Source:
     format = format_of(file) if file.is_file() else None
     require_file(file, format.max_bytes if format else None)
     if not (format and format.has_signatures):

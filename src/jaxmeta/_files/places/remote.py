@@ -14,13 +14,14 @@ import numpy as np
 from ..._meta.errors import MetaError, MissingExtraError, ReadError, import_extra
 from ..._meta.host import HostArray
 from ..._meta.placement import Box
-from ..json.parsing import parse_json
-from ..json.schema import MAX_LENGTH
-from ..opening import reading
-from ..raw import RawTensor, read_exactly
-from ..safetensors import MAX_HEADER_BYTES, entries_in
+from ..errors import reading
+from ..file import read_exactly
+from ..formats.json.parsing import parse_json
+from ..formats.json.schema import MAX_LENGTH
+from ..formats.safetensors import MAX_HEADER_BYTES, entries_in
+from ..raw import RawTensor
 from ..shards import weight_map_of
-from ..stored import Contents, Options, ReadPart
+from ..source import REMOTE, Access, ReadBox, ReadOptions, Source
 from .folder import MARKERS, require_no_signature
 
 # A request costs as much as this many more bytes in another.
@@ -82,14 +83,14 @@ class RemoteFolder:
     def place(self, name: str) -> str:
         return f"{self._url}/{name}"
 
-    def read(self, name: str, options: Options) -> Contents:
+    def read(self, name: str, options: ReadOptions) -> Source:
         with reading(self.place(name)):
             require_no_signature(options)
             file = _RemoteFile(self._store, f"{self._path}/{name}", self.place(name))
             if name.lower().endswith(".safetensors"):
                 return _by_header(file)
             if name.lower().endswith(".json") and file.size <= MAX_LENGTH:
-                return Contents([], weight_map=weight_map_of(parse_json(file.start(file.size))))
+                return Source([], weight_map=weight_map_of(parse_json(file.start(file.size))))
             raise ReadError("only safetensors and their index are read from a URL; download it")
 
     def marked_folders(self) -> list[str]:
@@ -169,7 +170,7 @@ class _Stream:
         return len(data)
 
 
-def _by_header(file: _RemoteFile) -> Contents:
+def _by_header(file: _RemoteFile) -> Source:
     claimed = int.from_bytes(file.start(min(8, file.size)), "little")
     header = file.start(min(8 + claimed if claimed <= MAX_HEADER_BYTES else 64, file.size))
     # safetensors validates only local files, so it gets the header, and a hole for the rest.
@@ -180,19 +181,19 @@ def _by_header(file: _RemoteFile) -> Contents:
             stream.truncate(file.size)
         entries = entries_in(stand_in, shown_as=file.path)
     moved = (x._replace(data=x.data and _RemoteTensor(x.data._replace(file=file))) for x in entries)  # type: ignore[attr-defined]
-    return Contents(list(moved))
+    return Source(list(moved))
 
 
 class _RemoteTensor(NamedTuple):
     raw: RawTensor
-    is_remote: bool = True
+    access: Access = REMOTE
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[ReadPart]:
+    def open(self) -> Iterator[ReadBox]:
         with self.raw.open() as read:
             yield lambda box, out: self._in_few_requests(read, box, out)
 
-    def _in_few_requests(self, read: ReadPart, box: Box, out: HostArray) -> None:
+    def _in_few_requests(self, read: ReadBox, box: Box, out: HostArray) -> None:
         """Reads whole rows where they are short, and cuts the box out of them."""
         shape = self.raw.shape
         rows = [math.prod(shape[dim + 1 :]) * out.itemsize for dim in range(len(shape))]

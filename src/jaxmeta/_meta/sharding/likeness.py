@@ -7,12 +7,12 @@ import jax
 from jax.sharding import NamedSharding
 
 from ..arrays import is_tensor, spec_of_array
-from ..boxes import unboxed_paths
 from ..described import Described
 from ..errors import MetaError
 from ..paths import flatten_with_paths
 from ..placement import Splits, splits_of
 from ..shapes import Shape, has_rank
+from ..spellings import aliases_in
 from ..value import is_value
 
 Original = tuple[Shape | None, NamedSharding]
@@ -24,12 +24,12 @@ class Originals:
     def __init__(self, like: Any) -> None:
         opened = jax.tree.map(_opened, like, is_leaf=is_value)
         paths, leaves, structure = flatten_with_paths(opened, is_value)
-        unboxed = unboxed_paths(structure, paths)
+        aliases = aliases_in(structure, paths)
         # An unplaced one is kept, so that a shorter path does not stand in for it.
         self._by_path: dict[str, Original | None] = {}
         for path, leaf in zip(paths, leaves, strict=True):
             if is_tensor(leaf):
-                self._by_path[path] = self._by_path[unboxed.get(path, path)] = _original(leaf)
+                self._by_path[path] = self._by_path[aliases.get(path, path)] = _original(leaf)
         if not any(self._by_path.values()):
             raise MetaError("like has no tensor on a mesh; call .shard(mesh) on it first")
 

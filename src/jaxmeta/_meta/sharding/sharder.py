@@ -103,9 +103,9 @@ class Sharder:
         path: str,
         meta: Meta,
         annotation: Annotation | None = None,
-        unboxed: str | None = None,
+        alias: str | None = None,
     ) -> Meta:
-        paths = (path,) if unboxed is None else (path, unboxed)
+        paths = (path,) if alias is None else (path, alias)
         rule = next(
             (spec for glob, spec in self.rules if any(matches(glob, x) for x in paths)), None
         )

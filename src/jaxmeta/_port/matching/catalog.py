@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..._files.stored import Stored
+from ..._files.source import StoredTensor
 from ..rules.rule import Parsed
 from ..rules.templates import Slot, as_path
 
@@ -18,14 +18,14 @@ _LEADING_ZEROS = re.compile(r"(?<![0-9])0[0-9]")
 class Catalog:
     """Stored tensors by path. A path has several if their keys differ only in dots and slashes."""
 
-    def __init__(self, entries: Iterable[Stored]) -> None:
-        self.by_path: dict[str, list[Stored]] = collections.defaultdict(list)
+    def __init__(self, entries: Iterable[StoredTensor]) -> None:
+        self.by_path: dict[str, list[StoredTensor]] = collections.defaultdict(list)
         for entry in entries:
             self.by_path[as_path(entry.key)].append(entry)
-        self._aliases: dict[tuple[Parsed, int], dict[str, list[Stored]]] = {}
+        self._aliases: dict[tuple[Parsed, int], dict[str, list[StoredTensor]]] = {}
         self._rows: dict[tuple[Parsed, int], dict[tuple[Any, ...], list[tuple[Any, ...]]]] = {}
 
-    def find(self, rule: Parsed, slot: int, name: str) -> list[Stored]:
+    def find(self, rule: Parsed, slot: int, name: str) -> list[StoredTensor]:
         """The tensors that one of a rule's names stands for. Its numbers may have leading zeros."""
         found = self.by_path.get(as_path(name), [])
         if not rule.numbers or not self._padded_paths:

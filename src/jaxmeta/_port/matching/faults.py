@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..._check.report import Diff, Mismatch, folded_diff
-from ..._files.stored import Stored
+from ..._files.source import StoredTensor
 from ..._meta.value import altered
 from ..rules.fitting import Partial, Sizes, fit
 from ..rules.patterns import Pattern, parse_pattern
@@ -36,13 +36,13 @@ class Fault(NamedTuple):
     shape: Partial = None
 
 
-def report(faults: Sequence[Fault], unused: Sequence[Stored], total: int) -> Diff:
+def report(faults: Sequence[Fault], unused: Sequence[StoredTensor], total: int) -> Diff:
     """Faults that differ only in the numbers in their names share a line."""
     folds: dict[tuple[str, ...], list[Fault]] = collections.defaultdict(list)
     for fault in faults:
         names = map(_skeleton, [fault.place or fault.mismatch.path, *fault.keys[:1]])
         folds[fault.mismatch.field, fault.before, fault.after, *names].append(fault)
-    spare: dict[str, list[Stored]] = collections.defaultdict(list)
+    spare: dict[str, list[StoredTensor]] = collections.defaultdict(list)
     for entry in unused if faults else ():
         spare[_skeleton(as_path(entry.key))].append(entry)
     lines = []
@@ -89,7 +89,7 @@ def _run_of(item: tuple[int, int]) -> int:
     return item[1] - item[0]
 
 
-def _nearest(fault: Fault, spare: dict[str, list[Stored]]) -> str:
+def _nearest(fault: Fault, spare: dict[str, list[StoredTensor]]) -> str:
     """Words that name the unused stored tensors that are nearest in name and size."""
     size = _size_of(fault.shape)
     fits = {

@@ -6,8 +6,9 @@ import heapq
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from ..._files.stored import Stored
+from ..._files.source import StoredTensor
 from ..._meta.flat import FlatTree
+from ..._meta.spellings import other_spelling
 from ..._meta.tree import collision
 from ..rules.fitting import Fit
 from ..rules.rule import Parsed, Rule, parsed_rules
@@ -30,7 +31,7 @@ class Group:
     rule: Parsed
     carried: dict[str, str]
     model: dict[Member, int] = dataclasses.field(default_factory=dict)
-    stored: dict[Member, Stored] = dataclasses.field(default_factory=dict)
+    stored: dict[Member, StoredTensor] = dataclasses.field(default_factory=dict)
     fit: Fit | None = None
     # The name to save a tensor under, if no rule matches it.
     own_key: str | None = None
@@ -63,8 +64,8 @@ class Assignment:
                 else:
                     self._plain[template.text].append((order, slot))
         for position, (path, key) in enumerate(zip(flat.paths, own_keys, strict=True)):
-            unboxed = flat.unboxed.get(path)
-            if not self._assign(position, path, unboxed):
+            alias = flat.aliases.get(path)
+            if not self._assign(position, path, alias):
                 carried = {"path": self._own_name(path)}
                 self.groups.append(Group(_OWN_PATH, carried, {(0, ()): position}, own_key=key))
 
@@ -73,14 +74,14 @@ class Assignment:
         stored = self._catalog.by_path if self._catalog else {}
         if not stored or as_path(path) in stored:
             return path
-        other = path.removesuffix("/value") if path.endswith("/value") else f"{path}/value"
+        other = other_spelling(path)
         return other if as_path(other) in stored and other not in self._paths else path
 
     def _in_either_spelling(
-        self, path: str, unboxed: str
+        self, path: str, alias: str
     ) -> Iterator[tuple[int, int, tuple[str, ...]]]:
         """A rule that matches both takes the one without the box, unless the other is stored."""
-        found = {(order, slot): texts for order, slot, texts in self._matching(unboxed)}
+        found = {(order, slot): texts for order, slot, texts in self._matching(alias)}
         for order, slot, texts in self._matching(path):
             rule, catalog = self._rules[order], self._catalog
             if found.setdefault((order, slot), texts) != texts and catalog and not rule.leaves_out:
@@ -98,10 +99,8 @@ class Assignment:
         plain = [(order, slot, ()) for order, slot in self._plain.get(path, ())]
         return heapq.merge(general, plain) if general and plain else iter(general or plain)
 
-    def _assign(self, position: int, path: str, unboxed: str | None) -> bool:
-        matching = (
-            self._matching(path) if unboxed is None else self._in_either_spelling(path, unboxed)
-        )
+    def _assign(self, position: int, path: str, alias: str | None) -> bool:
+        matching = self._matching(path) if alias is None else self._in_either_spelling(path, alias)
         taker = next((x[0] for x in matching if self._take(position, path, *x)), None)
         if taker is None:
             return False

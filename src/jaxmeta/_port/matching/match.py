@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..._check.report import Diff, Mismatch
-from ..._files.stored import Stored
+from ..._files.source import StoredTensor
 from ..._meta.dtypes import DType, as_dtype, dtype_name, traits
 from ..._meta.errors import MismatchError, suggestions
 from ..._meta.flat import FlatTree
@@ -45,7 +45,7 @@ class Match:
     def __init__(
         self,
         flat: FlatTree,
-        entries: Sequence[Stored] | None,
+        entries: Sequence[StoredTensor] | None,
         rules: Sequence[Parsed],
         *,
         subset: bool = False,
@@ -196,7 +196,7 @@ class Match:
                     mismatch = Mismatch(self.paths[at], field, *sides)
                     self.faults.append(Fault(mismatch, text, [entry.key]))
 
-    def _extra(self, entry: Stored) -> Fault:
+    def _extra(self, entry: StoredTensor) -> Fault:
         text = f"found {altered(entry.meta, name=None)}"
         advice = f"   (Rule({as_glob(entry.key)!r}, None) leaves it out)"
         mismatch = Mismatch(as_path(entry.key), "extra", None, entry.meta)

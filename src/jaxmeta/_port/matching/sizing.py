@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._check.dims import Dims
 from ..._check.report import Mismatch
-from ..._files.stored import Stored
+from ..._files.source import StoredTensor
 from ..._meta.errors import MetaError, located
 from ..._meta.flat import FlatTree
 from ..._meta.shapes import format_shape, has_rank
@@ -188,7 +188,7 @@ class Sizer:
         faults: list[Fault],
     ) -> Fit | None:
         rule, slots = group.rule, range(len(group.rule.stored))
-        by_shapes: dict[tuple[Partial, ...], list[list[Stored | None]]] = {}
+        by_shapes: dict[tuple[Partial, ...], list[list[StoredTensor | None]]] = {}
         for index in dict.fromkeys(index for _, index in group.stored):
             row = [group.stored.get((slot, index)) for slot in slots]
             shapes = tuple([entry and self._known(entry) for entry in row])
@@ -211,7 +211,7 @@ class Sizer:
                 faults.append(self._misfit(group, keys, wanted[slot], shapes[slot], better))
         return result if by_shapes else alone
 
-    def _known(self, entry: Stored) -> Any:
+    def _known(self, entry: StoredTensor) -> Any:
         """A stored shape. One that is not all sizes fits nothing."""
         return entry.meta.shape if entry.meta.is_static else (-1,) * 99
 
@@ -248,7 +248,7 @@ class Sizer:
         metas = [TensorMeta(shape, dtype) for shape in result.stored_shapes]
         for member, name in names.items():
             key = name if group.own_key is None else group.own_key
-            group.stored[member] = Stored(key, metas[member[0]])
+            group.stored[member] = StoredTensor(key, metas[member[0]])
 
     def _path(self, group: Group) -> str:
         return self.paths[next(iter(group.model.values()))]

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..._files.stored import Stored
+from ..._files.source import StoredTensor
 from ..._meta.placement import Box
 from ..matching.groups import Group, Member
 from ..rules.rule import Rule
@@ -92,9 +92,9 @@ def _nbytes(parts: list[Part]) -> int:
     return sum(part.nbytes for part in parts)
 
 
-def copies_in(wave: Iterable[Part]) -> Iterable[tuple[Stored, list[Copy]]]:
+def copies_in(wave: Iterable[Part]) -> Iterable[tuple[StoredTensor, list[Copy]]]:
     """Each stored tensor that these parts touch, with its copies."""
-    entries: dict[str, Stored] = {}
+    entries: dict[str, StoredTensor] = {}
     copies: dict[str, list[Copy]] = collections.defaultdict(list)
     for part in wave:
         slot, index = part.member

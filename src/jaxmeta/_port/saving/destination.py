@@ -8,9 +8,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..._files.json.parsing import parse_file
+from ..._files.formats.json.parsing import parse_file
+from ..._files.formats.safetensors import INDEX, SINGLE
 from ..._files.opening import as_path
-from ..._files.safetensors import INDEX, SINGLE
 from ..._files.shards import SAVING, weight_map_of
 from ..._meta.errors import ExistsError, MetaError, WriteError, printable
 from .layout import File, index_of

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..._files.safetensors import MAX_HEADER_BYTES, SINGLE
-from ..._files.stored import Stored
+from ..._files.formats.safetensors import MAX_HEADER_BYTES, SINGLE
+from ..._files.source import StoredTensor
 from ..._meta.dtypes import traits
 from ..._meta.errors import MetaError, format_bytes, located
 from ..._meta.tensor import TensorMeta
@@ -39,10 +39,10 @@ def as_metadata(metadata: Any) -> dict[str, str]:
 
 
 def lay_out(
-    entries: Iterable[Stored], max_file_bytes: float, metadata: dict[str, str]
+    entries: Iterable[StoredTensor], max_file_bytes: float, metadata: dict[str, str]
 ) -> list[File]:
     """A tensor that is larger than a file may be gets one to itself."""
-    shards: list[list[Stored]] = [[]]
+    shards: list[list[StoredTensor]] = [[]]
     held = 0
     for entry in sorted(entries, key=lambda entry: _in_numeric_order(entry.key)):
         try:
@@ -94,11 +94,11 @@ def _require_storable(key: str, meta: TensorMeta) -> int:
     return meta.nbytes
 
 
-def _file(name: str, entries: list[Stored], metadata: dict[str, str]) -> File:
+def _file(name: str, entries: list[StoredTensor], metadata: dict[str, str]) -> File:
     listing: dict[str, Any] = {_METADATA: metadata}
     starts, end = {}, 0
     # With the widest elements first, every tensor is aligned.
-    for key, meta, _ in sorted(entries, key=lambda entry: -traits(entry.meta.dtype).bits):
+    for key, meta, *_ in sorted(entries, key=lambda entry: -traits(entry.meta.dtype).bits):
         starts[key], end = end, end + meta.nbytes
         code = traits(meta.dtype).safetensors
         listing[key] = {"dtype": code, "shape": meta.shape, "data_offsets": [starts[key], end]}

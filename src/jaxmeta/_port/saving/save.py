@@ -122,9 +122,11 @@ class _Saver:
         )
         if limit < 1:
             raise MetaError(f"max_file_bytes is positive, found {limit}")
-        paths, _, _ = flatten_with_paths(self.arrays, is_value)
-        dotted = dict(
-            zip(paths, flatten_with_paths(self.arrays, is_value, separator=".")[0], strict=True)
+        dotted: dict[str, str] = {}
+        flatten_with_paths(
+            self.arrays,
+            is_value,
+            on_end=lambda keys, _: dotted.update({"/".join(keys): ".".join(keys)}),
         )
         places, leaves, _ = flatten_with_paths(self.arrays, lambda x: x is None or is_value(x))
         self.match = Match(

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._files.raw import RawTensor, SeenFile, runs_in
-from ..._files.stored import Stored
+from ..._files.file import LocalFile
+from ..._files.raw import RawTensor, runs_in
+from ..._files.source import StoredTensor
 from ..._meta.dtypes import traits
 from ..._meta.errors import MetaError
 from ..._meta.host import HostArray, pack_bits
@@ -19,7 +20,7 @@ from ..moving.waves import Copy
 class Slot(NamedTuple):
     """Where a stored tensor goes. It `is_shared` if several of the model's elements go to one."""
 
-    entry: Stored
+    entry: StoredTensor
     path: Path
     offset: int
     is_shared: bool
@@ -90,6 +91,6 @@ def differs(copy: Copy, chunk: Chunk, written: HostArray) -> bool:
 def read_back(slot: Slot, chunk: Chunk, out: HostArray) -> None:
     shape: Any = slot.entry.meta.shape
     with slot.path.open("rb", buffering=0) as stream:
-        RawTensor(SeenFile(slot.path), slot.offset, shape, out.dtype).read_from(
+        RawTensor(LocalFile(slot.path), slot.offset, shape, out.dtype).read_from(
             stream, chunk.box, out
         )
