@@ -15,7 +15,7 @@ from .._meta.tensor import TensorMeta
 from .._meta.tree import flat_view, tree_of
 from .._meta.value import altered
 from .comparison import Comparison
-from .pattern import Pattern, Row, are_alike, pattern_of
+from .plan import CheckPlan, Row, are_alike, plan_of
 from .values.finding import require_untraced
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,7 +55,7 @@ def check(
     given = dims and _given_sizes(dims)
     if values:
         require_untraced()
-    pattern = pattern_of(metas)
+    pattern = plan_of(metas)
     row = pattern.row_of(value, strict, values) if pattern else None
     sizes = pattern.sizes_in(row, given) if pattern and row else None
     if sizes is None:
@@ -189,8 +189,8 @@ class _Guard:
         is_leading = self.positions == list(range(len(places))) and not self.needs_binding
         self.leading_count = len(places) if is_leading else None
         self.given, self.strict = start.dims.sizes, start.strict
-        self.pattern = _pattern_of_arguments([(name, metas) for name, metas, _ in self.wanted])
-        self.result_pattern = None if returns is None else pattern_of(returns)
+        self.pattern = _plan_of_arguments([(name, metas) for name, metas, _ in self.wanted])
+        self.result_pattern = None if returns is None else plan_of(returns)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entered:
         values = args if len(args) == self.leading_count else self._values(args, kwargs)
@@ -241,9 +241,9 @@ class _Guard:
         )
 
 
-def _pattern_of_arguments(wanted: list[tuple[str, Any]]) -> Pattern:
+def _plan_of_arguments(wanted: list[tuple[str, Any]]) -> CheckPlan:
     flats = [(name, flat_view(metas)) for name, metas in wanted]
-    return Pattern(
+    return CheckPlan(
         FlatTree(
             jax.tree_util.treedef_tuple(flat.structure for _, flat in flats),
             (leaf for _, flat in flats for leaf in flat.leaves),

@@ -14,12 +14,12 @@ from .._meta.paths import as_strings, join, matches
 from .._meta.tensor import TensorMeta
 from .._meta.tree import flat_view, tree_of
 from .._meta.value import altered
-from .dims import Dims
+from .dims import DimSolver
 from .fields import differences
 from .pairing import (
-    Leaf,
+    ComparedLeaf,
+    ComparedTree,
     Rename,
-    Side,
     container_differences,
     file_spelling,
     idle_renames,
@@ -27,7 +27,7 @@ from .pairing import (
     renamed,
     side_of,
 )
-from .pattern import Pattern, Row, pattern_of
+from .plan import CheckPlan, Row, plan_of
 from .report import FIELDS, Diff, Mismatch, contrast, with_idle, worded_diff
 from .values.closeness import Tolerance, gaps
 from .values.finding import require_untraced
@@ -40,10 +40,10 @@ class Comparison:
     ignore: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     # If it is a list, it gets each pair's path and leaves, so that their values can be compared.
-    paired: list[tuple[str, Leaf, Leaf]] | None = None
+    paired: list[tuple[str, ComparedLeaf, ComparedLeaf]] | None = None
 
     def __init__(self, dims: Mapping[str, Any] | None = None, strict: bool = False) -> None:
-        self.dims, self.strict = Dims(dims), strict
+        self.dims, self.strict = DimSolver(dims), strict
         self.found: list[tuple[Mismatch, str]] = []
         self.total = 0
         self.used_globs: set[str] = set()
@@ -55,17 +55,17 @@ class Comparison:
         return forked
 
     def add(self, metas: Any, value: Any, prefix: str = "") -> None:
-        pattern = pattern_of(metas) if self.paired is None else None
+        pattern = plan_of(metas) if self.paired is None else None
         if pattern and (row := pattern.row_of(value, self.strict)):
             self.add_row(pattern, row, prefix)
         else:
             self.add_sides(side_of_metas(metas), side_of(value), prefix)
 
-    def add_row(self, pattern: Pattern, row: Row, prefix: str = "") -> None:
+    def add_row(self, pattern: CheckPlan, row: Row, prefix: str = "") -> None:
         self.total += len(pattern.flat.metas)
         pattern.match(row, self.dims, prefix)
 
-    def add_sides(self, expected: Side, found: Side, prefix: str = "") -> None:
+    def add_sides(self, expected: ComparedTree, found: ComparedTree, prefix: str = "") -> None:
         unpaired = []
         paired = pairs(expected, found)
         left_over = {offered.path for wanted, offered in paired if offered and not wanted}
@@ -106,7 +106,7 @@ class Comparison:
                 to_bounds.append((path, wanted.meta, offered.value))
         self.found += [*breaches(to_bounds), *gaps(to_arrays, tolerance or Tolerance())]
 
-    def take_sound_pairs(self) -> list[tuple[str, Leaf, Leaf]]:
+    def take_sound_pairs(self) -> list[tuple[str, ComparedLeaf, ComparedLeaf]]:
         """The pairs whose values are worth a look, which one with another shape's are not."""
         self.dims.settle()
         faulty = {path for path, _, _ in self.dims.faults}
@@ -144,7 +144,7 @@ class Comparison:
         self.used_globs.update(matching)
         return bool(matching)
 
-    def _add_leaves(self, path: str, wanted: Leaf, offered: Leaf) -> None:
+    def _add_leaves(self, path: str, wanted: ComparedLeaf, offered: ComparedLeaf) -> None:
         expected, found = wanted.meta, offered.meta
         if self.paired is not None:
             self.paired.append((path, wanted, offered))
@@ -170,7 +170,7 @@ class Comparison:
             self.record(Mismatch(path, field, left, right), note)
 
 
-def _as_stored(meta: TensorMeta, other: Leaf) -> TensorMeta:
+def _as_stored(meta: TensorMeta, other: ComparedLeaf) -> TensorMeta:
     """A PRNG key's meta as a file holds it, if the other side describes such data."""
     is_key = meta.dtype is not None and traits(meta.dtype).kind == "key"
     if not is_key or not isinstance(other.value, TensorMeta) or other.value.dtype != np.uint32:
@@ -179,7 +179,7 @@ def _as_stored(meta: TensorMeta, other: Leaf) -> TensorMeta:
     return altered(meta, shape=shape, dtype=other.value.dtype, layout=None)
 
 
-def side_of_metas(metas: Any) -> Side:
+def side_of_metas(metas: Any) -> ComparedTree:
     side = side_of(tree_of(flat_view(metas)) if isinstance(metas, TensorMeta) else metas)
     if side.treedef.num_nodes == side.treedef.num_leaves == 1 or type(metas) in (tuple, list):
         flat_view(metas)  # refuses a file's name, or a bare shape

@@ -34,7 +34,7 @@ class Pending(NamedTuple):
     pair: tuple[str, Any, Any]  # the path and both shapes
 
 
-class Dims:
+class DimSolver:
     """The sizes that names have taken in one comparison, and the shapes that broke them.
 
     A size is an int or, where the found side is symbolic too, its own name, expression or JAX dim.
@@ -51,8 +51,8 @@ class Dims:
         self.faults: dict[tuple[str, Any, Any], set[str]] = {}
         self.notes: dict[tuple[str, Any, Any], str] = {}
 
-    def fork(self) -> "Dims":
-        forked = Dims()
+    def fork(self) -> "DimSolver":
+        forked = DimSolver()
         for name in self.__slots__:
             setattr(forked, name, getattr(self, name).copy())
         return forked

@@ -18,7 +18,7 @@ from .._meta.value import is_value
 Rename = Mapping[str, str | None] | Callable[[str], str | None]
 
 
-class Leaf(NamedTuple):
+class ComparedLeaf(NamedTuple):
     path: str
     value: Any
     # A carried Python scalar is no tensor, but stands for one if the other side has one there.
@@ -40,18 +40,18 @@ class Leaf(NamedTuple):
             return TensorMeta(getattr(self.value, "shape", None), None)
 
 
-class Side(NamedTuple):
+class ComparedTree(NamedTuple):
     """A tree's tensors and scalars, with `None` for any other leaf."""
 
-    leaves: list[Leaf | None]
+    leaves: list[ComparedLeaf | None]
     treedef: Any
 
 
-def side_of(tree: Any) -> Side:
+def side_of(tree: Any) -> ComparedTree:
     if isinstance(tree, TreeMeta):
         flat = flat_view(tree)
         leaves = map(_leaf, flat.leaf_paths, flat.leaves, itertools.repeat(False))
-        return Side(list(leaves), flat.structure)
+        return ComparedTree(list(leaves), flat.structure)
     paths, values, treedef = flatten_with_paths(tree, is_value)
     require_no_hidden_tensors(paths, values)
     for index, value in enumerate(values):
@@ -64,7 +64,7 @@ def side_of(tree: Any) -> Side:
             with locating(paths[index]):
                 values[index] = described(value)
     if not any(isinstance(value, TreeMeta) for value in values):
-        return Side(list(map(_leaf, paths, values, itertools.repeat(True))), treedef)
+        return ComparedTree(list(map(_leaf, paths, values, itertools.repeat(True))), treedef)
     sides = [side_of(value) for value in values]
     nested = [
         leaf and leaf._replace(path=join(path, leaf.path))
@@ -72,22 +72,22 @@ def side_of(tree: Any) -> Side:
         for leaf in side.leaves
     ]
     skeleton = treedef.unflatten([side.treedef.unflatten([0] * len(side.leaves)) for side in sides])
-    return Side(nested, jax.tree.structure(skeleton))
+    return ComparedTree(nested, jax.tree.structure(skeleton))
 
 
-def _leaf(path: str, value: Any, scalars: bool) -> Leaf | None:
+def _leaf(path: str, value: Any, scalars: bool) -> ComparedLeaf | None:
     if isinstance(value, TensorMeta) or is_tensor(value):
-        return Leaf(path, value, True)
+        return ComparedLeaf(path, value, True)
     if is_number(value) or type(value) in (bool, str):
-        return Leaf(path, value, scalars and is_number(value))
+        return ComparedLeaf(path, value, scalars and is_number(value))
     return None
 
 
-def renamed(side: Side, rename: Rename) -> Side:
+def renamed(side: ComparedTree, rename: Rename) -> ComparedTree:
     """`side` under other paths. A mapping's key is a path, or a prefix of paths."""
     if not isinstance(rename, Mapping) and not callable(rename):
         raise TypeError(f"rename is a mapping or a function, found {rename!r}")
-    leaves: list[Leaf | None] = []
+    leaves: list[ComparedLeaf | None] = []
     if isinstance(rename, Mapping) and _has_dots(side):
         # The file's own dotted names serve as well as the paths.
         dotted = {
@@ -100,10 +100,10 @@ def renamed(side: Side, rename: Rename) -> Side:
             raise TypeError(f"rename must give a path or None, found {path!r} for {leaf.path!r}")
         if path is not None:
             leaves.append(leaf._replace(path=path))
-    return Side(leaves, None)
+    return ComparedTree(leaves, None)
 
 
-def idle_renames(side: Side, rename: Rename | None) -> list[str]:
+def idle_renames(side: ComparedTree, rename: Rename | None) -> list[str]:
     """The keys of a mapping that are neither a path of `side` nor a prefix of one."""
     if not isinstance(rename, Mapping):
         return []
@@ -113,7 +113,7 @@ def idle_renames(side: Side, rename: Rename | None) -> list[str]:
     return [key for key in rename if known.isdisjoint([key, str(key).replace(".", dot)])]
 
 
-def _has_dots(side: Side) -> bool:
+def _has_dots(side: ComparedTree) -> bool:
     return any("." in file_spelling(leaf) for leaf in side.leaves if leaf)
 
 
@@ -126,7 +126,9 @@ def _look_up(mapping: Mapping[str, str | None], path: str) -> str | None:
     return path
 
 
-def pairs(expected: Side, found: Side) -> list[tuple[Leaf | None, Leaf | None]]:
+def pairs(
+    expected: ComparedTree, found: ComparedTree
+) -> list[tuple[ComparedLeaf | None, ComparedLeaf | None]]:
     """Each tensor with its counterpart, or with `None`."""
     if found.treedef is not None and expected.treedef == found.treedef:
         paired = list(zip(expected.leaves, found.leaves, strict=True))
@@ -147,20 +149,20 @@ def pairs(expected: Side, found: Side) -> list[tuple[Leaf | None, Leaf | None]]:
     return [(a, b) for a, b in paired if (a and a.is_tensor) or (b and b.is_tensor)]
 
 
-def _aliases(side: Side) -> dict[str, str]:
+def _aliases(side: ComparedTree) -> dict[str, str]:
     paths = [leaf.path if leaf else "" for leaf in side.leaves]
     return {} if side.treedef is None else spellings.aliases_in(side.treedef, paths)
 
 
-def by_path(leaves: Iterable[Leaf | None]) -> dict[str, Leaf]:
-    found: dict[str, Leaf] = {}
+def by_path(leaves: Iterable[ComparedLeaf | None]) -> dict[str, ComparedLeaf]:
+    found: dict[str, ComparedLeaf] = {}
     for leaf in filter(None, leaves):
         if found.setdefault(leaf.path, leaf) is not leaf:
             raise collision(leaf.path)
     return found
 
 
-def file_spelling(leaf: Leaf) -> str:
+def file_spelling(leaf: ComparedLeaf) -> str:
     """The path of a tensor that `read` described, as the file's own loader would give it."""
     return spellings.file_spelling(
         leaf.path, leaf.value.name if isinstance(leaf.value, TensorMeta) else None

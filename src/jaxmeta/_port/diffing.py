@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._check.comparison import compare, ignored_fields
-from .._check.pairing import Leaf, Rename, Side, idle_renames, renamed
+from .._check.pairing import ComparedLeaf, ComparedTree, Rename, idle_renames, renamed
 from .._check.report import Diff, with_idle
 from .._check.values.closeness import as_tolerance
 from .._files.source import StoredTensor
@@ -96,6 +96,8 @@ def diff(
     return with_idle(match.diff(kept), idle, unused)
 
 
-def _side(entries: list[StoredTensor]) -> Side:
-    leaves = (Leaf(as_path(key), altered(meta, name=key), True) for key, meta, *_ in entries)
-    return Side(list(leaves), None)
+def _side(entries: list[StoredTensor]) -> ComparedTree:
+    leaves = (
+        ComparedLeaf(as_path(key), altered(meta, name=key), True) for key, meta, *_ in entries
+    )
+    return ComparedTree(list(leaves), None)

@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from .._check.comparison import Comparison
-from .._check.values.closeness import Gap, Tolerance, gap_between, merged, worded
+from .._check.values.closeness import (
+    Tolerance,
+    ValueDifference,
+    difference_between,
+    merge_differences,
+    report_difference,
+)
 from .._files.source import Source, StoredTensor
 from .._meta.dtypes import STRING
 from .._meta.errors import MetaError, located
@@ -47,14 +53,14 @@ class StoredValues:
                 )
             elif a and b and a.meta.shape == b.meta.shape:
                 pairs.append((path, a, b))
-        found: dict[str, Gap | None] = {}
+        found: dict[str, ValueDifference | None] = {}
         is_remote = any(x.data.access.is_remote for _, *sides in pairs for x in sides)
         total = sum(a.meta.size * a.meta.dtype.itemsize for _, a, _ in pairs)
         with working("comparing", total, None, is_remote=is_remote) as workers:
             workers.run(functools.partial(self._compare, found, workers, *pair) for pair in pairs)
         for path, entry, _ in pairs:
             if gap := found[path]:
-                comparison.found.append(worded(path, gap, entry.meta.size))
+                comparison.found.append(report_difference(path, gap, entry.meta.size))
 
     def _compare(self, found: dict[str, Any], workers: Workers, path: str, a: Any, b: Any) -> int:
         gap, whole = None, box_of((), a.meta.shape)
@@ -67,7 +73,9 @@ class StoredValues:
                 read_a(box, ours)
                 read_b(box, theirs)
                 if ours.dtype != theirs.dtype or ours.tobytes() != theirs.tobytes():
-                    gap = merged(gap, _within(box, gap_between(np, self._tolerance, ours, theirs)))
+                    gap = merge_differences(
+                        gap, _within(box, difference_between(np, self._tolerance, ours, theirs))
+                    )
                 workers.advance(ours.nbytes)
         found[path] = gap
         return 0
@@ -82,7 +90,7 @@ def _by_meta(contents: Source, tree: TreeMeta) -> dict[int, StoredTensor]:
     return {id(meta): by_key[meta.name or ""] for meta in tree.values()}
 
 
-def _within(box: Box, gap: Gap | None) -> Gap | None:
+def _within(box: Box, gap: ValueDifference | None) -> ValueDifference | None:
     """The gap of a chunk, with its places counted from the tensor's start."""
     if gap is None:
         return None
@@ -90,4 +98,4 @@ def _within(box: Box, gap: Gap | None) -> Gap | None:
         x._replace(place=[start + at for (start, _), at in zip(box, x.place, strict=True)])
         for x in (gap.absolute, gap.relative)
     )
-    return Gap(gap.elements, absolute, relative)
+    return ValueDifference(gap.elements, absolute, relative)

@@ -12,7 +12,7 @@ from .._meta.shapes import format_shape
 from .._meta.tensor import TensorMeta
 from .._meta.tree import flat_view
 from .sizes import Tally
-from .table import Row, Table
+from .table import Row, SummaryTable
 
 _HEADER = ("order", "name", "type", "inputs", "outputs", "output bytes", "FLOPs")
 _TENSORS_SHOWN = 4
@@ -20,7 +20,7 @@ _TENSORS_SHOWN = 4
 _SCOPE_BREAK = re.compile(r"/(?![^(]*\))")
 
 
-def operations_table(graph: GraphMeta, depth: int | None) -> Table:
+def operations_table(graph: GraphMeta, depth: int | None) -> SummaryTable:
     rows = list(_rows(graph, "") if depth is None else _folded_rows(graph, depth))
     ends = _types(flat_view(graph.inputs).metas), _types(flat_view(graph.outputs).metas)
     last = ("", "total", _count(graph.operations), *ends, *_costs(graph.operations))
@@ -30,7 +30,7 @@ def operations_table(graph: GraphMeta, depth: int | None) -> Table:
         "Output bytes are logical, and are not all held at once; ? stands for an unknown size.",
         "FLOPs are those of matrix products and convolutions; a subgraph's rows are for one run.",
     ]
-    return Table(_HEADER, [rows, [last]], notes, numbers=2)
+    return SummaryTable(_HEADER, [rows, [last]], notes, numbers=2)
 
 
 def _rows(graph: GraphMeta, prefix: str) -> Iterator[Row]:

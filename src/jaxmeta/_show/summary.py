@@ -18,13 +18,13 @@ from .._meta.tree import flat_view
 from .._meta.value import per_value
 from .operations import operations_table
 from .sizes import Tally, known_size
-from .table import Row, Table
+from .table import Row, SummaryTable
 
 _HEADER = ("path", "dtype", "shape", "sharding", "elements", "bytes", "per device")
 _REPLICATED_SHOWN = 3
 
 
-def summary(metas: Any, *, depth: int | None = None) -> Table:
+def summary(metas: Any, *, depth: int | None = None) -> SummaryTable:
     """A table of tensors and their logical bytes, or of a graph's operations.
 
     Args:
@@ -50,7 +50,7 @@ def summary(metas: Any, *, depth: int | None = None) -> Table:
     if isinstance(metas, GraphMeta):
         return operations_table(metas, depth)
     tree = flat_view(metas)
-    return Table(_HEADER, [_rows(tree, depth), _totals(tree)], _notes(tree), numbers=3)
+    return SummaryTable(_HEADER, [_rows(tree, depth), _totals(tree)], _notes(tree), numbers=3)
 
 
 def _rows(tree: FlatTree, depth: int | None) -> list[Row]:

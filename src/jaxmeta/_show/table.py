@@ -11,7 +11,7 @@ Row = Sequence[str]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Table:
+class SummaryTable:
     """A header, sections of rows, and notes. The last `numbers` columns are aligned right."""
 
     header: Row

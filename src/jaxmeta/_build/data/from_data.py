@@ -8,8 +8,8 @@ import numpy as np
 
 from ..._check.checks import check
 from ..._check.comparison import Comparison
-from ..._check.dims import Dims
-from ..._check.pairing import Leaf, Side, pairs, side_of
+from ..._check.dims import DimSolver
+from ..._check.pairing import ComparedLeaf, ComparedTree, pairs, side_of
 from ..._check.report import Mismatch
 from ..._meta.arrays import buffers_of, has_values, is_concrete, is_tensor, is_torch
 from ..._meta.containers import require_no_hidden_tensors
@@ -124,7 +124,7 @@ def _with_shape(flat: FlatTree, shape: Any) -> FlatTree:
     if not (flat.is_lone and flat.metas):
         raise MetaError("shape= is for one tensor; bind a tree's dims instead")
     (meta,) = flat.metas
-    sizes, dims = static(as_shape(shape)), Dims()
+    sizes, dims = static(as_shape(shape)), DimSolver()
     dims.match_meta("", meta, sizes, is_logical=True)
     dims.settle()
     if dims.faults:
@@ -141,12 +141,13 @@ def _data_for(flat: FlatTree, data: Any, comparison: Comparison) -> tuple[FlatTr
     others = {path: x for path, x in zip(paths, values, strict=True) if path not in whole}
     require_no_hidden_tensors(others, others.values())
     offered = [
-        None if callable(v) else Leaf(p, v, True) for p, v in zip(paths, values, strict=True)
+        None if callable(v) else ComparedLeaf(p, v, True)
+        for p, v in zip(paths, values, strict=True)
     ]
     side = side_of(tree_of(flat))
     positions = {id(leaf): position for position, leaf in enumerate(side.leaves)}
     found, leaves = [], list(flat.leaves)
-    for wanted, leaf in pairs(side, Side(offered, treedef)):
+    for wanted, leaf in pairs(side, ComparedTree(offered, treedef)):
         if wanted and leaf and wanted.is_tensor:
             found.append(leaf.value)
         elif wanted and leaf:
@@ -241,6 +242,6 @@ def to_bytes(meta: TensorMeta, array: Any) -> bytes:
     if is_value(array) or (is_tensor(array) and not has_values(array)):
         raise TypeError(f"expected an array, found the description {array}")
     check(meta, array)
-    dtype = Leaf("", array, True).meta.dtype if meta.dtype is None else meta.dtype
+    dtype = ComparedLeaf("", array, True).meta.dtype if meta.dtype is None else meta.dtype
     values = fetch(array if is_tensor(array) else cast_checked(array, dtype))
     return raw_bytes.pack(values, as_dtype(np.uint32) if traits(dtype).kind == "key" else dtype)

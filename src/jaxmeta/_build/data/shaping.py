@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from ..._check.comparison import Comparison
-from ..._check.dims import Dims, solve
+from ..._check.dims import DimSolver, solve
 from ..._check.fields import differences
 from ..._check.report import Mismatch
 from ..._meta.arrays import has_values, is_array, is_tensor
@@ -84,11 +84,11 @@ class Data:
             whole = [self._scaled(size, axis) for axis, size in enumerate(shape)]
             self.take(tuple(whole), comparison.dims)
 
-    def take(self, shape: tuple[Any, ...], dims: Dims) -> None:
+    def take(self, shape: tuple[Any, ...], dims: DimSolver) -> None:
         self.shape = shape
         dims.match_meta(self.path, self.meta, shape)
 
-    def infer(self, dims: Dims, *, is_last_chance: bool) -> None:
+    def infer(self, dims: DimSolver, *, is_last_chance: bool) -> None:
         """Takes the one shape that the count of flat data allows, if the names so far tell it."""
         pattern = self.meta.storage_shape
         shown = format_shape(pattern)

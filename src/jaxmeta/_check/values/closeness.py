@@ -23,7 +23,7 @@ class Tolerance(NamedTuple):
     atol: float = 0
 
 
-class Worst(NamedTuple):
+class LargestError(NamedTuple):
     """The largest difference of one kind, where it is, and both values there."""
 
     size: Any
@@ -31,12 +31,12 @@ class Worst(NamedTuple):
     values: list[Any]
 
 
-class Gap(NamedTuple):
+class ValueDifference(NamedTuple):
     """How many elements differ, and the worst of them."""
 
     elements: Any
-    absolute: Worst
-    relative: Worst
+    absolute: LargestError
+    relative: LargestError
 
 
 def as_tolerance(rtol: Any, atol: Any) -> Tolerance:
@@ -48,7 +48,9 @@ def as_tolerance(rtol: Any, atol: Any) -> Tolerance:
     return Tolerance(float(rtol), float(atol))
 
 
-def gap_between(xp: Any, tolerance: Tolerance, expected: Any, found: Any) -> Gap | None:
+def difference_between(
+    xp: Any, tolerance: Tolerance, expected: Any, found: Any
+) -> ValueDifference | None:
     """On the host, `None` if there is none."""
     kinds = {traits(as_dtype(x)).kind for x in (expected, found)}
     a, b = (x.astype(computable(as_dtype(x))) for x in (expected, found))
@@ -66,13 +68,13 @@ def gap_between(xp: Any, tolerance: Tolerance, expected: Any, found: Any) -> Gap
     if xp is np and not differs.any():
         return None
 
-    def worst(sizes: Any) -> Worst:
+    def worst(sizes: Any) -> LargestError:
         sizes = xp.where(differs, xp.where(xp.isnan(sizes), math.inf, sizes), -1)
         largest = sizes.max()
-        return Worst(largest, *first_of(xp, sizes == largest, a, b))
+        return LargestError(largest, *first_of(xp, sizes == largest, a, b))
 
     magnitude = abs(a if a.dtype.kind in "fc" else a.astype(distance.dtype))
-    return Gap(count_of(xp, differs), worst(distance), worst(distance / magnitude))
+    return ValueDifference(count_of(xp, differs), worst(distance), worst(distance / magnitude))
 
 
 def _between_integers(xp: Any, a: Any, b: Any) -> tuple[Any, Any]:
@@ -88,7 +90,7 @@ def _between_integers(xp: Any, a: Any, b: Any) -> tuple[Any, Any]:
     )
 
 
-_gap_compiled = jax.jit(functools.partial(gap_between, jnp), static_argnums=0)
+_gap_compiled = jax.jit(functools.partial(difference_between, jnp), static_argnums=0)
 
 
 def gaps(
@@ -101,10 +103,10 @@ def gaps(
             found.append(_start(tolerance, *map(numbers_of, values)))
     for (path, *_), (gap, size) in zip(pairs, jax.device_get(found), strict=True):
         if gap is not None and gap.elements:
-            yield worded(path, gap, size)
+            yield report_difference(path, gap, size)
 
 
-def _start(tolerance: Tolerance, *arrays: Any) -> tuple[Gap | None, int]:
+def _start(tolerance: Tolerance, *arrays: Any) -> tuple[ValueDifference | None, int]:
     kinds = [traits(as_dtype(x)).kind for x in arrays]
     a, b = (
         jax.random.key_data(x) if kind == "key" else x
@@ -117,7 +119,7 @@ def _start(tolerance: Tolerance, *arrays: Any) -> tuple[Gap | None, int]:
     on_devices = [x for x in (b, a) if isinstance(x, jax.Array)]
     if not on_devices:
         with np.errstate(all="ignore"):
-            return gap_between(np, tolerance, a, b), a.size
+            return difference_between(np, tolerance, a, b), a.size
     is_wide = any(canonical_dtype(as_dtype(x)) is not as_dtype(x) for x in (a, b))
     # The side that is spread over more devices stays, and the other goes to it.
     home = max(on_devices, key=lambda x: (x.sharding.num_devices, x.committed)).sharding
@@ -128,20 +130,22 @@ def _start(tolerance: Tolerance, *arrays: Any) -> tuple[Gap | None, int]:
         return _gap_compiled(tolerance, a, b), a.size
 
 
-def _between_texts(a: Any, b: Any) -> Gap:
+def _between_texts(a: Any, b: Any) -> ValueDifference:
     differs = np.asarray(a != b)
-    first = Worst(None, *first_of(np, differs, a, b))
-    return Gap(count_of(np, differs), first, first)
+    first = LargestError(None, *first_of(np, differs, a, b))
+    return ValueDifference(count_of(np, differs), first, first)
 
 
-def merged(first: Gap | None, second: Gap | None) -> Gap | None:
+def merge_differences(
+    first: ValueDifference | None, second: ValueDifference | None
+) -> ValueDifference | None:
     if first is None or second is None:
         return first or second
     worst = (max(pair, key=lambda x: x.size) for pair in zip(first[1:], second[1:], strict=True))
-    return Gap(first.elements + second.elements, *worst)
+    return ValueDifference(first.elements + second.elements, *worst)
 
 
-def worded(path: str, gap: Gap, size: int) -> tuple[Mismatch, str]:
+def report_difference(path: str, gap: ValueDifference, size: int) -> tuple[Mismatch, str]:
     worst = gap.absolute
     a, b = (np.asarray(value)[()] for value in worst.values)
     text = f"{int(gap.elements):,} of {size:,} differ: "

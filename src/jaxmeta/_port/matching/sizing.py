@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..._check.dims import Dims
+from ..._check.dims import DimSolver
 from ..._check.report import Mismatch
 from ..._files.source import StoredTensor
 from ..._meta.errors import MetaError, located
@@ -30,7 +30,7 @@ class Sizer:
         self.paths, self.metas, self.catalog = flat.paths, metas, catalog
         # As held by a file, a quantized meta has lost the scales that bear on its open dims.
         self._patterns = [x if x.quant else held for x, held in zip(flat.metas, metas, strict=True)]
-        self.dims = Dims()
+        self.dims = DimSolver()
         self.faults: list[Fault] = []
         # Keys that some group has named, whether they fit or not.
         self.claimed: set[str] = set()

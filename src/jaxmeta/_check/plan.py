@@ -21,7 +21,7 @@ from .._meta.shapes import variadic_axis
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, flat_view
 from .._meta.value import is_value, per_value
-from .dims import Dims, folded
+from .dims import DimSolver, folded
 from .fields import same_placement
 from .values.within import Groups, are_within, grouped, limits_of
 
@@ -36,7 +36,7 @@ _DTYPES = frozenset(BY_NAME.values())
 _array_types: set[type] = {np.ndarray}
 
 
-class Pattern:
+class CheckPlan:
     """Metas, laid out so that arrays of any sizes are held to them in one short loop.
 
     All their dims are put in one row, behind the sizes that the metas state. Each dim must then
@@ -120,7 +120,7 @@ class Pattern:
                 return None
         return sizes
 
-    def match(self, row: Row, dims: Dims, prefix: str = "") -> None:
+    def match(self, row: Row, dims: DimSolver, prefix: str = "") -> None:
         """Has `dims` solve what `sizes_in` cannot, and word what is wrong."""
         rest, flat = iter(row[len(self._stated) :]), self.flat
         for path, meta, (*_, rank, at) in zip(flat.paths, flat.metas, self._tensors, strict=True):
@@ -166,25 +166,25 @@ def _are_arrays(leaves: Sequence[Any]) -> bool:
 
 
 @per_value
-def _pattern_of_value(metas: TensorMeta | TreeMeta) -> Pattern:
-    return Pattern(flat_view(metas))
+def _plan_of_value(metas: TensorMeta | TreeMeta) -> CheckPlan:
+    return CheckPlan(flat_view(metas))
 
 
 @functools.lru_cache(maxsize=MAX_TREES)
-def _pattern_of_leaves(structure: Any, *metas: TensorMeta) -> Pattern:
-    return Pattern(flat_view(structure.unflatten(metas)))
+def _plan_of_leaves(structure: Any, *metas: TensorMeta) -> CheckPlan:
+    return CheckPlan(flat_view(structure.unflatten(metas)))
 
 
-def pattern_of(metas: Any) -> Pattern | None:
+def plan_of(metas: Any) -> CheckPlan | None:
     """The pattern of a meta, or of a container of them, which is found again by its content."""
     if type(metas) is TreeMeta or type(metas) is TensorMeta:
-        return _pattern_of_value(metas)
+        return _plan_of_value(metas)
     leaves, structure = _flatten(metas, is_value)
     for leaf in leaves:
         # A scale may be large or traced, so it is not to be kept.
         if type(leaf) is not TensorMeta or leaf.quant is not None:
             return None
-    return _pattern_of_leaves(structure, *leaves) if 0 < len(leaves) <= MAX_LEAVES else None
+    return _plan_of_leaves(structure, *leaves) if 0 < len(leaves) <= MAX_LEAVES else None
 
 
 def are_alike(expected: Any, found: Any) -> bool:
