@@ -190,6 +190,11 @@ def shard_shape(sharding: Sharding, shape: Shape | None) -> Shape | None:
     return tuple(dims)
 
 
+def volume(box: Box) -> int:
+    """The number of elements in a box."""
+    return math.prod([stop - start for start, stop in box])
+
+
 def box_of(index: Sequence[slice] | None, shape: Sequence[int]) -> Box:
     """The box of a shard's index, which may leave out the last dims."""
     slices = (*(index or ()), *[slice(None)] * len(shape))

@@ -7,12 +7,12 @@ from .._check.comparison import compare, ignored_fields
 from .._check.pairing import ComparedLeaf, ComparedTree, Rename, idle_renames, renamed
 from .._check.report import Diff, with_idle
 from .._check.values.closeness import as_tolerance
-from .._files.source import StoredTensor
+from .._files.source import Source, StoredTensor
 from .._meta.errors import MetaError
 from .._meta.paths import as_strings, matches
 from .._meta.value import altered
 from .in_memory import entries_in, view_with_numbers
-from .matching.match import Match
+from .matching.match import match_for_loading
 from .rules.rule import Rule, parsed_rules
 from .rules.templates import as_path
 
@@ -82,7 +82,9 @@ def diff(
     if rename is not None:
         leaves = filter(None, renamed(_side(entries), rename).leaves)
         entries = [StoredTensor(leaf.path, altered(leaf.value, name=None)) for leaf in leaves]
-    match = Match(view_with_numbers(expected, entries), entries, parsed, subset=subset)
+    match = match_for_loading(
+        view_with_numbers(expected, entries), Source(entries), parsed, subset=subset
+    )
     kept = [
         fault
         for fault in match.faults
@@ -91,7 +93,7 @@ def diff(
             matches(x, fault.mismatch.path) or matches(x, fault.place or "\0") for x in globs
         )
     ]
-    known = [*match.paths, *(name for x in entries for name in (x.key, as_path(x.key)))]
+    known = [*match.model.paths, *(name for x in entries for name in (x.key, as_path(x.key)))]
     unused = (glob for glob in globs if not any(matches(glob, path) for path in known))
     return with_idle(match.diff(kept), idle, unused)
 

@@ -20,7 +20,7 @@ from .._meta.spellings import key_as_source
 from .._meta.tensor import TensorMeta, meta_of
 from .._meta.tree import flat_view
 from .._meta.value import is_value
-from .matching.match import as_held
+from .matching.dtypes import as_stored
 from .rules.templates import as_path
 
 # A Python number keeps all its digits in a file, and comes back from one as a Python number.
@@ -67,7 +67,7 @@ def entries_in(tree: Any) -> list[StoredTensor]:
     for path, meta, values in zip(flat.paths, flat.metas, values_in(tree, flat), strict=True):
         key = key_as_source(path, meta.name, flat.aliases.get(path))
         entries.append(
-            StoredTensor(key, as_held(meta), None if values is None else _InMemory(values))
+            StoredTensor(key, as_stored(meta), None if values is None else _InMemory(values))
         )
     return entries
 
@@ -89,7 +89,7 @@ def shards_of(array: Any, *, firsts_only: bool = False) -> dict[Box, Callable[[]
     """
     array = array[...] if isinstance(array, jax.Ref) else array
     meta: TensorMeta = meta_of(array)
-    shape: Any = as_held(meta).shape
+    shape: Any = as_stored(meta).shape
     if is_number(array):
         return {(): lambda: cast_checked(array, NUMBERS[type(array)].dtype)}
     if not is_concrete(array):

@@ -16,23 +16,23 @@ from .._build.resolving import library_of, resolve
 from .._build.shards import Assembly, aligned
 from .._files.errors import reading
 from .._files.reading import contents_of
-from .._files.source import StoredTensor
+from .._files.source import Source, StoredTensor
 from .._meta.dtypes import traits
 from .._meta.errors import MetaError, ReadError, located, locating
-from .._meta.placement import find_device
+from .._meta.placement import find_device, volume
 from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
 from .._meta.tree import flat_view
 from .._meta.value import altered
 from .in_memory import NUMBERS, entries_in, values_in, view_with_numbers
-from .matching.match import Match
+from .matching.match import match_for_loading
 from .moving.chunks import Chunk, chunks_of, in_batches
 from .moving.converting import changes_values, transfer
-from .moving.links import view, volume
 from .moving.waves import Part, copies_in, in_waves, parts_of
 from .moving.workers import Job, Workers, require_progress, working
 from .processes import Team
 from .rules.rule import Rule, parsed_rules
+from .rules.views import array_view
 
 
 @overload
@@ -132,8 +132,8 @@ class _Loader:
         else:
             entries, out_of_reach = entries_in(source), {}
         self.flat = view_with_numbers(metas, entries)
-        self.match = Match(self.flat, entries, parsed, subset=subset)
-        used = [entry for group in self.match.groups for entry in group.stored.values()]
+        self.match = match_for_loading(self.flat, Source(entries), parsed, subset=subset)
+        used = self.match.tensors()
         for entry in used:
             if entry.key in out_of_reach:
                 with reading(source):
@@ -169,9 +169,9 @@ class _Loader:
 
     def read(self, progress: bool | None) -> None:
         assemblies: list[Any] = self.assemblies
-        metas: list[Any] = self.match.metas
+        metas: list[Any] = list(self.match.metas)
         sets = parts_of(
-            self.match.groups,
+            self.match.uses,
             lambda at: assemblies[at].boxes,
             lambda at: metas[at].dtype.itemsize,
         )
@@ -212,8 +212,8 @@ class _Loader:
                     scratch = workers.scratch(chunk.shape, entry.meta.dtype)
                     for index, copy in enumerate(chunk.copies):
                         link, block, part = copy
-                        source = view(scratch, chunk.box, link.stored, block)
-                        target = view(part.values, part.box, link.model, block)
+                        source = array_view(scratch, chunk.box, link.stored, block)
+                        target = array_view(part.values, part.box, link.model, block)
                         nbytes += volume(block) * target.itemsize
                         if len(chunk.copies) == 1 and _is_direct(
                             source, target, scratch, copy.rule

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..._files.source import StoredTensor
-from ..rules.rule import Parsed
+from ..rules.rule import ParsedRule
 from ..rules.templates import Slot, as_path
 
 MAX_NAMES = 10**6
@@ -22,10 +22,10 @@ class Catalog:
         self.by_path: dict[str, list[StoredTensor]] = collections.defaultdict(list)
         for entry in entries:
             self.by_path[as_path(entry.key)].append(entry)
-        self._aliases: dict[tuple[Parsed, int], dict[str, list[StoredTensor]]] = {}
-        self._rows: dict[tuple[Parsed, int], dict[tuple[Any, ...], list[tuple[Any, ...]]]] = {}
+        self._aliases: dict[tuple[ParsedRule, int], dict[str, list[StoredTensor]]] = {}
+        self._rows: dict[tuple[ParsedRule, int], dict[tuple[Any, ...], list[tuple[Any, ...]]]] = {}
 
-    def find(self, rule: Parsed, slot: int, name: str) -> list[StoredTensor]:
+    def find(self, rule: ParsedRule, slot: int, name: str) -> list[StoredTensor]:
         """The tensors that one of a rule's names stands for. Its numbers may have leading zeros."""
         found = self.by_path.get(as_path(name), [])
         if not rule.numbers or not self._padded_paths:
@@ -38,7 +38,7 @@ class Catalog:
                 aliases[plain] += self.by_path[path] if plain != path else []
         return found + self._aliases[rule, slot].get(as_path(name), [])
 
-    def has_any(self, rule: Parsed, carried: Mapping[str, str]) -> bool:
+    def has_any(self, rule: ParsedRule, carried: Mapping[str, str]) -> bool:
         """Whether any of the tensors that the rule names is there."""
         if not rule.stacked:
             names = enumerate(template.filled(carried) for template in rule.stored)
@@ -47,7 +47,7 @@ class Catalog:
             return False
         return all(self.count(rule, carried, name, ()) != 0 for name in rule.stacked)
 
-    def keys_matching(self, rule: Parsed, carried: Mapping[str, str]) -> Iterable[str]:
+    def keys_matching(self, rule: ParsedRule, carried: Mapping[str, str]) -> Iterable[str]:
         """The keys of all that the rule names, however far its stacked variables count."""
         for slot, template in enumerate(rule.stored):
             names = [template.filled(carried)] if not rule.stacked else []
@@ -56,7 +56,7 @@ class Catalog:
             yield from (entry.key for name in names for entry in self.find(rule, slot, name))
 
     def count(
-        self, rule: Parsed, carried: Mapping[str, str], variable: str, known: Iterable[str]
+        self, rule: ParsedRule, carried: Mapping[str, str], variable: str, known: Iterable[str]
     ) -> int | None:
         """How far a stacked variable must count to reach the last tensor, if that can be told."""
         values = {**dict.fromkeys(known, 0), **carried}
@@ -73,13 +73,15 @@ class Catalog:
     def _padded_paths(self) -> list[str]:
         return list(filter(_LEADING_ZEROS.search, self.by_path))
 
-    def _matches(self, rule: Parsed, slot: int, paths: Iterable[str]) -> Iterable[tuple[str, Any]]:
+    def _matches(
+        self, rule: ParsedRule, slot: int, paths: Iterable[str]
+    ) -> Iterable[tuple[str, Any]]:
         """Each path that a name matches, with the values of its slots."""
         kinds = [_kind_of(rule, x) for x in rule.stored[slot].slots]
         for match in filter(None, map(rule.stored_regexes[slot].fullmatch, paths)):
             yield match[0], tuple(kind(x) for kind, x in zip(kinds, match.groups(), strict=True))
 
-    def _rows_for(self, rule: Parsed, slot: int, carried: Mapping[str, str]) -> list[Any]:
+    def _rows_for(self, rule: ParsedRule, slot: int, carried: Mapping[str, str]) -> list[Any]:
         slots = rule.stored[slot].slots
         fixed = [place for place, x in enumerate(slots) if x.names.isdisjoint(rule.stacked)]
         if (rule, slot) not in self._rows:
@@ -94,7 +96,7 @@ def _joined(literals: list[str], values: Iterable[Any]) -> str:
     return "".join(f"{text}{value}" for text, value in zip(literals, [*values, ""], strict=True))
 
 
-def _kind_of(rule: Parsed, slot: Slot) -> Any:
+def _kind_of(rule: ParsedRule, slot: Slot) -> Any:
     return int if slot.expression or not slot.names.isdisjoint(rule.numbers) else str
 
 

@@ -4,19 +4,24 @@ import collections
 import dataclasses
 import heapq
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 from ..._files.source import StoredTensor
 from ..._meta.flat import FlatTree
 from ..._meta.spellings import other_spelling
 from ..._meta.tree import collision
 from ..rules.fitting import Fit
-from ..rules.rule import Parsed, Rule, parsed_rules
+from ..rules.rule import ParsedRule, Rule, parsed_rules
 from ..rules.templates import as_path
 from .catalog import Catalog
 
-# A place in a side's list of names, and the values of the variables that only that side has.
-Member: TypeAlias = tuple[int, tuple[int, ...]]
+
+class NameIndex(NamedTuple):
+    """Which of a side's listed names, and the values of the variables that only that side has."""
+
+    listed: int
+    numbers: tuple[int, ...]
+
 
 (_OWN_PATH,) = parsed_rules([Rule("{*path}", "{*path}")])
 
@@ -28,10 +33,10 @@ class Group:
     `model` gives positions among the model's tensors. Sizing adds `stored` and `fit`.
     """
 
-    rule: Parsed
+    rule: ParsedRule
     carried: dict[str, str]
-    model: dict[Member, int] = dataclasses.field(default_factory=dict)
-    stored: dict[Member, StoredTensor] = dataclasses.field(default_factory=dict)
+    model: dict[NameIndex, int] = dataclasses.field(default_factory=dict)
+    stored: dict[NameIndex, StoredTensor] = dataclasses.field(default_factory=dict)
     fit: Fit | None = None
     # The name to save a tensor under, if no rule matches it.
     own_key: str | None = None
@@ -44,14 +49,14 @@ class Assignment:
         self,
         flat: FlatTree,
         own_keys: Sequence[str],
-        rules: Sequence[Parsed],
+        rules: Sequence[ParsedRule],
         catalog: Catalog | None,
     ) -> None:
         self.groups: list[Group] = []
         self.left_out: list[int] = []
         self.used: set[int] = set()
         # For a rule that matched a tensor too late, the rule that took it.
-        self.shadowed: dict[int, Parsed] = {}
+        self.shadowed: dict[int, ParsedRule] = {}
         self._rules, self._catalog, self._paths = rules, catalog, set(flat.paths)
         self._found: dict[tuple[int, tuple[str, ...]], Group | None] = {}
         # A port may be one rule for each of thousands of tensors, so plain names are looked up.
@@ -67,7 +72,9 @@ class Assignment:
             alias = flat.aliases.get(path)
             if not self._assign(position, path, alias):
                 carried = {"path": self._own_name(path)}
-                self.groups.append(Group(_OWN_PATH, carried, {(0, ()): position}, own_key=key))
+                self.groups.append(
+                    Group(_OWN_PATH, carried, {NameIndex(0, ()): position}, own_key=key)
+                )
 
     def _own_name(self, path: str) -> str:
         """The path, or the one that it has in a file whose tensors were boxed otherwise."""
@@ -134,12 +141,12 @@ class Assignment:
         group = self._found[key]
         if group is None:
             return False
-        member = slot, tuple([int(values[name]) for name in rule.unstacked])
+        member = NameIndex(slot, tuple([int(values[name]) for name in rule.unstacked]))
         if group.model.setdefault(member, position) != position:
             raise collision(path)
         return True
 
 
-def _values(rule: Parsed, slot: int, texts: tuple[str, ...]) -> dict[str, str]:
+def _values(rule: ParsedRule, slot: int, texts: tuple[str, ...]) -> dict[str, str]:
     slots = rule.model[slot].slots
     return {name: text for x, text in zip(slots, texts, strict=True) for name in x.names}

@@ -1,52 +1,118 @@
 """The one comparison behind `load`, `save` and `diff(rules=)`."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..._check.report import Diff, Mismatch
-from ..._files.source import StoredTensor
-from ..._meta.dtypes import DType, as_dtype, dtype_name, traits
+from ..._files.source import Source, StoredTensor
+from ..._meta.dtypes import DType, dtype_name, traits
 from ..._meta.errors import MismatchError, suggestions
 from ..._meta.flat import FlatTree
 from ..._meta.tensor import TensorMeta
 from ..._meta.tree import collision
-from ..._meta.value import altered, per_value
-from ..rules.rule import Parsed
+from ..._meta.value import altered
+from ..rules.fitting import Fit
+from ..rules.rule import ParsedRule
 from ..rules.templates import as_path
 from .catalog import Catalog
+from .dtypes import as_stored
 from .faults import Fault, as_glob, report
-from .groups import Assignment, Group
+from .groups import Assignment, Group, NameIndex
 from .sizing import Sizer
+
+__all__ = ["Match", "NameIndex", "RuleUse", "match_for_loading", "match_for_saving"]
 
 _MOVABLE = ("bool", "int", "float", "complex")
 
 
-@per_value
-def as_held(meta: TensorMeta) -> TensorMeta:
-    """The shape and dtype of a tensor as a file holds it: padded, and a key as its uint32 data."""
-    shape, dtype = meta.storage_shape, meta.dtype
-    if dtype is not None and traits(dtype).kind == "key":
-        shape, dtype = (*((...,) if shape is None else shape), dtype.itemsize // 4), "uint32"
-    return altered(_BLANK, shape=shape, dtype=None if dtype is None else as_dtype(dtype))
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class RuleUse:
+    """One use of a rule: the tensors on both sides that agree in the variables that it carries.
 
-
-_BLANK = TensorMeta(None, None)
-
-
-class Match:
-    """A model's tensors against stored ones or, for a `save` with no `like`, against none.
-
-    If there are no `faults`, each of `groups` is sized, and `metas` has each tensor's final shape
-    and dtype as a file holds them, or `None` for one that is left out.
+    `model` gives positions among the model's tensors.
     """
 
+    rule: ParsedRule
+    fit: Fit
+    stored: Mapping[NameIndex, StoredTensor]
+    model: Mapping[NameIndex, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    """A model's tensors, paired with stored ones.
+
+    Attributes:
+        model: The model.
+        uses: The uses of rules that could be sized, which is all of them if there are no faults.
+        metas: For each of the model's tensors, its final shape and dtype as a file holds them, or
+            `None` if it is left out.
+        faults: Everything that does not fit.
+        unused: The stored tensors that no use of a rule names.
+        named: What `tensors` gives.
+    """
+
+    model: FlatTree
+    uses: tuple[RuleUse, ...]
+    metas: tuple[TensorMeta | None, ...]
+    faults: tuple[Fault, ...]
+    unused: tuple[StoredTensor, ...]
+    named: tuple[StoredTensor, ...]
+
+    def tensors(self) -> list[StoredTensor]:
+        """Each stored tensor that some use of a rule names, sized or not, once."""
+        return list({tensor.key: tensor for tensor in self.named}.values())
+
+    def diff(self, faults: Sequence[Fault] | None = None) -> Diff:
+        """The report of these faults, or of all."""
+        if faults is None:
+            faults = self.faults
+        return report(faults, self.unused, len(self.model.paths) + len(self.unused))
+
+    def require(self) -> None:
+        if self.faults:
+            diff = self.diff()
+            raise MismatchError(str(diff), diff)
+
+    def both_names(self, position: int, key: str) -> str:
+        """A place for a message: the model's path, and the stored name if that is another."""
+        path = self.model.paths[position]
+        return path if as_path(key) == as_path(path) else f"{path} (stored as {key})"
+
+
+def match_for_loading(
+    model: FlatTree, source: Source, rules: Sequence[ParsedRule], *, subset: bool
+) -> Match:
+    return _Matcher(model, source.tensors, rules, subset=subset).result()
+
+
+def match_for_saving(
+    model: FlatTree,
+    like: Source | None,
+    rules: Sequence[ParsedRule],
+    *,
+    own_keys: Sequence[str],
+    empty_paths: Sequence[str],
+) -> Match:
+    tensors = None if like is None else like.tensors
+    matcher = _Matcher(model, tensors, rules, own_keys=own_keys, empty_paths=empty_paths)
+    # Two spellings of one name are one tensor, as they are to `load`.
+    by_path: dict[str, StoredTensor] = {}
+    for group in matcher.groups:
+        for index, tensor in group.stored.items():
+            group.stored[index] = by_path.setdefault(as_path(tensor.key), tensor)
+    return matcher.result()
+
+
+class _Matcher:
     def __init__(
         self,
         flat: FlatTree,
         entries: Sequence[StoredTensor] | None,
-        rules: Sequence[Parsed],
+        rules: Sequence[ParsedRule],
         *,
         subset: bool = False,
         own_keys: Sequence[str] | None = None,
@@ -59,7 +125,7 @@ class Match:
         if flat.is_lone and entries and len(entries) == 1 and not entries[0].key and not rules:
             entries = [entries[0]._replace(key=self.paths[0])]
         catalog = None if entries is None else Catalog(entries)
-        self._held = [as_held(meta) for meta in flat.metas]
+        self._held = [as_stored(meta) for meta in flat.metas]
         assignment = Assignment(flat, own_keys or self.paths, rules, catalog)
         # `load` gives `None` for what a rule leaves out, and the same rule is to save that tree.
         for order, rule in enumerate(rules if empty_paths else ()):
@@ -84,24 +150,22 @@ class Match:
         self._unused = [entry for entry in entries or () if entry.key not in sizer.claimed]
         if not subset:
             self.faults += [self._extra(x) for x in self._unused if as_path(x.key) not in spared]
-        self._total = len(self.paths) + len(self._unused)
 
-    def diff(self, faults: Sequence[Fault] | None = None) -> Diff:
-        return report(self.faults if faults is None else faults, self._unused, self._total)
-
-    def require(self) -> None:
-        if self.faults:
-            found = self.diff()
-            raise MismatchError(str(found), found)
-
-    def both_names(self, position: int, key: str) -> str:
-        """A place for a message: the model's path, and the stored name if that is another."""
-        path = self.paths[position]
-        return path if as_path(key) == as_path(path) else f"{path} (stored as {key})"
+    def result(self) -> Match:
+        uses = [RuleUse(x.rule, x.fit, x.stored, x.model) for x in self.groups if x.fit]
+        named = [tensor for group in self.groups for tensor in group.stored.values()]
+        return Match(
+            self.flat,
+            tuple(uses),
+            tuple(self.metas),
+            tuple(self.faults),
+            tuple(self._unused),
+            tuple(named),
+        )
 
     def _idle_rules(
         self,
-        rules: Sequence[Parsed],
+        rules: Sequence[ParsedRule],
         assignment: Assignment,
         excused: dict[int, list[str]],
         catalog: Catalog | None,
@@ -203,10 +267,10 @@ class Match:
         return Fault(mismatch, text, (), advice, entry.key)
 
 
-def _left_out_by(rules: Iterable[Parsed], catalog: Catalog) -> dict[int, list[str]]:
+def _left_out_by(rules: Iterable[ParsedRule], catalog: Catalog) -> dict[int, list[str]]:
     """The paths of the stored tensors that each `Rule(glob, None)` matches."""
 
-    def matching(rule: Parsed, slot: int) -> Iterable[str]:
+    def matching(rule: ParsedRule, slot: int) -> Iterable[str]:
         text = rule.stored[slot].text
         if set(text).isdisjoint("*?[{"):
             return [as_path(text)] if as_path(text) in catalog.by_path else []

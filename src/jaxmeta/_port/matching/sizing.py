@@ -18,7 +18,7 @@ from ..rules.fitting import Fit, Partial, Sizes, fit
 from ..rules.templates import as_path
 from .catalog import MAX_NAMES, Catalog
 from .faults import Fault, transposing
-from .groups import Group, Member
+from .groups import Group, NameIndex
 
 
 class Sizer:
@@ -129,17 +129,17 @@ class Sizer:
                 counts[name] = max(count, 1)
         return tuple((dict(given) | counts).items())
 
-    def _names(self, group: Group, sized: Fit) -> dict[Member, str]:
+    def _names(self, group: Group, sized: Fit) -> dict[NameIndex, str]:
         rule = group.rule
         if not rule.stacked:
-            return {(i, ()): x.filled(group.carried) for i, x in enumerate(rule.stored)}
+            return {NameIndex(i, ()): x.filled(group.carried) for i, x in enumerate(rule.stored)}
         counts = [sized.sizes[name] for name in rule.stacked]
         self._names_left -= math.prod(max(count, 1) for count in counts) * len(rule.stored)
         if self._names_left < 0:
             error = MetaError(f"the rules stack over {MAX_NAMES:,} tensors, which is the limit")
             raise located(self._path(group), error)
         return {
-            (slot, index): template.filled(
+            NameIndex(slot, index): template.filled(
                 group.carried | dict(zip(rule.stacked, index, strict=True))
             )
             for index in itertools.product(*map(range, counts))
@@ -150,7 +150,7 @@ class Sizer:
         self,
         group: Group,
         catalog: Catalog,
-        names: dict[Member, str],
+        names: dict[NameIndex, str],
         alone: Fit,
         faults: list[Fault],
     ) -> None:
@@ -190,7 +190,7 @@ class Sizer:
         rule, slots = group.rule, range(len(group.rule.stored))
         by_shapes: dict[tuple[Partial, ...], list[list[StoredTensor | None]]] = {}
         for index in dict.fromkeys(index for _, index in group.stored):
-            row = [group.stored.get((slot, index)) for slot in slots]
+            row = [group.stored.get(NameIndex(slot, index)) for slot in slots]
             shapes = tuple([entry and self._known(entry) for entry in row])
             by_shapes.setdefault(shapes, []).append(row)
         result = None
@@ -243,7 +243,7 @@ class Sizer:
             + ", or ".join(fixes)
         )
 
-    def _invent(self, group: Group, result: Fit, names: dict[Member, str]) -> None:
+    def _invent(self, group: Group, result: Fit, names: dict[NameIndex, str]) -> None:
         dtype = self.metas[next(iter(group.model.values()))].dtype
         metas = [TensorMeta(shape, dtype) for shape in result.stored_shapes]
         for member, name in names.items():

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..._meta.placement import Box
+from ..._meta.placement import Box, volume
 from ..._meta.tensor import TensorMeta
-from .links import bounds, clipped, intervals, volume
+from ..rules.views import blocks_within, bounding_box, intervals
 from .waves import Copy
 
 CHUNK_BYTES = 2**22
@@ -37,7 +37,7 @@ def chunks_of(meta: TensorMeta, copies: Sequence[Copy]) -> Iterator[Chunk]:
         yield Chunk(whole, list(copies))
         return
     units = [math.prod(shape[dim + 1 :]) * meta.dtype.itemsize for dim in range(len(shape))]
-    spans = [bounds(copy.link.stored, copy.block) for copy in copies]
+    spans = [bounding_box(copy.link.stored, copy.block) for copy in copies]
     needed = _needed(shape, units, copies, spans)
     if shape and units[0] * min(span[0][1] - span[0][0] for span in spans) >= LEAST_DIRECT_BYTES:
         edges = sorted({edge for span in spans for edge in span[0]})
@@ -49,7 +49,7 @@ def chunks_of(meta: TensorMeta, copies: Sequence[Copy]) -> Iterator[Chunk]:
                 if all(c <= a and b <= d for (a, b), (c, d) in zip(span, box, strict=True)):
                     inside.append(copy)
                 elif span[0][0] < box[0][1] and box[0][0] < span[0][1]:
-                    blocks = clipped(copy.link.stored, copy.block, box)
+                    blocks = blocks_within(copy.link.stored, copy.block, box)
                     inside += [Copy(copy.link, block, copy.part) for block in blocks]
             if inside:
                 yield Chunk(box, inside)
@@ -84,7 +84,7 @@ def _needed(
     needed = []
     for dim, (size, unit) in enumerate(zip(shape, units, strict=True)):
         gap = -(-LEAST_GAP_BYTES // unit)
-        found = (x for c in copies for x in intervals(*c.link.stored[dim], c.block, gap))
+        found = (x for c in copies for x in intervals(c.link.stored.dims[dim], c.block, gap))
         ranges = [hull[dim]] if is_dense else _merged(found, gap)
         if dim and size - hull[dim][1] + hull[dim][0] < gap and volume(hull[:dim]) > 1:
             ranges[0] = 0, ranges[0][1]

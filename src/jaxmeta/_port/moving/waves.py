@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..._files.source import StoredTensor
-from ..._meta.placement import Box
-from ..matching.groups import Group, Member
+from ..._meta.placement import Box, volume
+from ..matching.match import NameIndex, RuleUse
 from ..rules.rule import Rule
-from .links import Block, Link, clipped, links_of, pinned, volume
+from ..rules.views import ViewPair, blocks_within, pin_axes, view_pairs
 
 # A part that is larger makes a wave by itself.
 MAX_WAVE_BYTES = 2**30
@@ -25,17 +25,17 @@ class Part:
     position: int
     box: Box
     nbytes: int
-    group: Group
-    member: Member
-    links: Sequence[Link]
+    group: RuleUse
+    member: NameIndex
+    links: Sequence[ViewPair]
     values: Any = None
 
 
 class Copy(NamedTuple):
     """A block that lies within one stored tensor and one part."""
 
-    link: Link
-    block: Block
+    link: ViewPair
+    block: Box
     part: Part
 
     @property
@@ -44,21 +44,19 @@ class Copy(NamedTuple):
 
 
 def parts_of(
-    groups: Iterable[Group],
+    groups: Iterable[RuleUse],
     boxes_at: Callable[[int], Iterable[Box]],
     itemsize_at: Callable[[int], int],
 ) -> list[list[Part]]:
     """The parts, in sets that share stored tensors, which are read once if a set stays together."""
-    links: dict[tuple[int, int], list[Link]] = {}
+    links: dict[tuple[int, int], list[ViewPair]] = {}
     sets: list[list[Part]] = []
     set_of: dict[str, list[Part]] = {}
     for group in groups:
         rule = group.rule
-        if group.fit is None:
-            continue
         key = id(group.fit), id(rule)
         if key not in links:
-            links[key] = links_of(group.fit, rule.stacked, rule.unstacked)
+            links[key] = view_pairs(group.fit, rule)
         keys = [entry.key for entry in group.stored.values()]
         parts = next((set_of[key] for key in keys if key in set_of), None)
         if parts is None:
@@ -99,11 +97,13 @@ def copies_in(wave: Iterable[Part]) -> Iterable[tuple[StoredTensor, list[Copy]]]
     for part in wave:
         slot, index = part.member
         for link in part.links:
-            if link.model_slot != slot or not part.nbytes:
+            if link.model.listed != slot or not part.nbytes:
                 continue
-            for block in clipped(link.model, pinned(link.whole, link.unstacked, index), part.box):
+            for block in blocks_within(
+                link.model, pin_axes(link.axes, link.unstacked, index), part.box
+            ):
                 for at in itertools.product(*(range(*block[axis]) for axis in link.stacked)):
-                    entry = part.group.stored[link.stored_slot, at]
+                    entry = part.group.stored[NameIndex(link.stored.listed, at)]
                     entries[entry.key] = entry
-                    copies[entry.key].append(Copy(link, pinned(block, link.stacked, at), part))
+                    copies[entry.key].append(Copy(link, pin_axes(block, link.stacked, at), part))
     return zip(entries.values(), copies.values(), strict=True)

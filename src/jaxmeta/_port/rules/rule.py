@@ -87,7 +87,7 @@ class Rule:
         )
         if self.scale == 0:
             raise MetaError("scale cannot be 0, as nothing could be saved back")
-        vars(self)["_parsed"] = Parsed(self)
+        vars(self)["_parsed"] = ParsedRule(self)
 
     def __repr__(self) -> str:
         sides = (list(x) if isinstance(x, tuple) else x for x in (self.stored, self.model))
@@ -101,7 +101,7 @@ class Rule:
         return functools.partial(Rule, **changed_fields(self)), (self.stored, self.model)
 
 
-class Parsed:
+class ParsedRule:
     """A rule's names and pattern, validated against each other."""
 
     def __init__(self, rule: Rule) -> None:
@@ -177,7 +177,7 @@ class Parsed:
                 raise MetaError(f"sizes gives {name!r}, which is no axis{suggestions(name, named)}")
 
 
-def parsed_rules(rules: Iterable[Rule]) -> list[Parsed]:
+def parsed_rules(rules: Iterable[Rule]) -> list[ParsedRule]:
     if isinstance(rules, str | Mapping) or not isinstance(rules, Iterable):
         raise TypeError(f"rules is a list of Rule, found {rules!r}")
     listed = list(rules)

@@ -12,21 +12,21 @@ from typing import Any
 
 import jax
 
+from ..._files.source import Source
 from ..._meta.arrays import is_concrete
 from ..._meta.errors import MetaError, located
 from ..._meta.paths import flatten_with_paths
+from ..._meta.placement import volume
 from ..._meta.shapes import as_int
 from ..._meta.tree import TreeMeta
 from ..._meta.value import is_value
 from ..in_memory import entries_in, require_values, shards_of, values_in, view_with_numbers
-from ..matching.match import Match
+from ..matching.match import match_for_saving
 from ..moving.chunks import Chunk, chunks_of
-from ..moving.links import volume
 from ..moving.waves import Part, copies_in, in_waves, parts_of
 from ..moving.workers import Job, Workers, require_progress, working
 from ..processes import Team
 from ..rules.rule import Rule, parsed_rules
-from ..rules.templates import as_path
 from .destination import Destination, sync
 from .layout import as_metadata, lay_out
 from .writing import Slot, differs, gather, read_back, write
@@ -129,21 +129,16 @@ class _Saver:
             on_end=lambda keys, _: dotted.update({"/".join(keys): ".".join(keys)}),
         )
         places, leaves, _ = flatten_with_paths(self.arrays, lambda x: x is None or is_value(x))
-        self.match = Match(
+        self.match = match_for_saving(
             self.flat,
-            None if like is None else entries_in(like),
+            None if like is None else Source(entries_in(like)),
             parsed_rules(rules),
             own_keys=[dotted.get(path, path) for path in self.flat.paths],
             empty_paths=[path for path, leaf in zip(places, leaves, strict=True) if leaf is None],
         )
         self.match.require()
         self.flat.each(_require_array, self.values, self.match.metas)
-        # Two spellings of one name are one tensor, as they are to `load`.
-        entries: dict[str, Any] = {}
-        for group in self.match.groups:
-            group.stored = {
-                m: entries.setdefault(as_path(x.key), x) for m, x in group.stored.items()
-            }
+        entries = {tensor.key: tensor for tensor in self.match.tensors()}
         if not entries:
             raise MetaError("there is no tensor to save")
         self.entries = {entry.key: entry for entry in entries.values()}
@@ -182,7 +177,7 @@ class _Saver:
         return not self.team.is_alone and (not is_concrete(array) or array.is_fully_addressable)
 
     def _find_parts(self) -> None:
-        groups, metas = self.match.groups, self.match.metas
+        groups, metas = self.match.uses, self.match.metas
         self.shards = {
             at: shards_of(self.values[at], firsts_only=True) for at, x in enumerate(metas) if x
         }

@@ -11,10 +11,11 @@ from ..._files.source import StoredTensor
 from ..._meta.dtypes import traits
 from ..._meta.errors import MetaError
 from ..._meta.host import HostArray, pack_bits
+from ..._meta.placement import volume
 from ..moving.chunks import Chunk
 from ..moving.converting import changes_values, converted, transfer
-from ..moving.links import view, volume
 from ..moving.waves import Copy
+from ..rules.views import array_view
 
 
 class Slot(NamedTuple):
@@ -29,8 +30,8 @@ class Slot(NamedTuple):
 def gather(copy: Copy, chunk: Chunk, scratch: HostArray, *, is_only: bool) -> HostArray:
     """Puts a copy's values in `scratch`, and gives that, or the values if they are the chunk."""
     link, block, part = copy
-    source = view(part.values, part.box, link.model, block)
-    target = view(scratch, chunk.box, link.stored, block)
+    source = array_view(part.values, part.box, link.model, block)
+    target = array_view(scratch, chunk.box, link.stored, block)
     is_alike = source.flags.c_contiguous and target.flags.c_contiguous
     is_whole = is_only and is_alike and source.size == scratch.size
     if is_whole and not changes_values(source.dtype, target.dtype, copy.rule):
@@ -50,7 +51,7 @@ def write(slot: Slot, chunk: Chunk, values: HostArray) -> None:
     if slot.is_shared or sum(volume(copy.block) for copy in chunk.copies) < values.size:
         covered = np.zeros(values.shape, bool)
         for link, block, _ in chunk.copies:
-            view(covered, chunk.box, link.stored, block)[...] = True
+            array_view(covered, chunk.box, link.stored, block)[...] = True
         covered = None if covered.all() else covered.reshape(-1, length)
     with slot.path.open("r+b", buffering=0) as stream:
         for index, start in enumerate(starts):
@@ -81,9 +82,12 @@ def differs(copy: Copy, chunk: Chunk, written: HostArray) -> bool:
     """Whether a copy's values are other than those in the file, to the bit."""
     link, block, part = copy
     ours = converted(
-        view(part.values, part.box, link.model, block), written.dtype, copy.rule, is_saving=True
+        array_view(part.values, part.box, link.model, block),
+        written.dtype,
+        copy.rule,
+        is_saving=True,
     )
-    theirs = view(written, chunk.box, link.stored, block)
+    theirs = array_view(written, chunk.box, link.stored, block)
     bits = f"u{written.itemsize}"
     return not np.array_equal(ours.view(bits), theirs.view(bits))
 
