@@ -62,8 +62,13 @@ def oldest(session):
     # This is about interfaces, so it spends less on examples than `tests` does. XLA's optimizer
     # stays on: without it, some processors give other bits than users get.
     session.env["JAXMETA_EXAMPLES"] = "8"
-    slow = [f"--ignore=tests/test_{name}.py" for name in ("examples", "hub", "command_line")]
-    run_tests(session, "-n", "auto", *slow, require=[*REQUIRED, "flax.nnx"])
+    slow = [
+        "tests/package/test_examples.py",
+        "tests/package/test_command_line.py",
+        "tests/files/test_hub.py",
+    ]
+    ignored = [f"--ignore={path}" for path in slow]
+    run_tests(session, "-n", "auto", *ignored, require=[*REQUIRED, "flax.nnx"])
 
 
 @nox.session
@@ -98,7 +103,7 @@ def torch(session):
 def tensorflow(session):
     """The tests of the TensorFlow reader, whose extra is large."""
     session.install(".[tensorflow]", "hypothesis", "pytest")
-    run_tests(session, "tests/test_tensorflow.py", require=["tensorflow"])
+    run_tests(session, "tests/files/test_tensorflow.py", require=["tensorflow"])
 
 
 @nox.session(default=False)
@@ -107,7 +112,7 @@ def tpu(session):
     session.install(".[tpu]", "hypothesis", "optax", "pytest")
     # libtpu may ask a cloud's metadata host about its machine, so it gets no network.
     unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
-    session.run(*unshare, "pytest", "tests/tpu_compile.py", env=TPU_SETTINGS, external=True)
+    session.run(*unshare, "pytest", "tests/build/tpu_compile.py", env=TPU_SETTINGS, external=True)
 
 
 @nox.session(default=False)

@@ -7,12 +7,10 @@ import sys
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
+from helpers.meshes import MESHES, make_mesh
+from helpers.processes import python_environment
 from hypothesis import HealthCheck, settings
-from jax.sharding import AxisType, Mesh
-
-ROOT = Path(__file__).parent.parent
 
 # Some tests start a second JAX process, which needs its share of a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -55,18 +53,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "torch" in item.fixturenames:
             item.add_marker("torch")
-
-
-def make_mesh(*axis_types):
-    devices = np.array(jax.devices("cpu")).reshape(4, 2)
-    return Mesh(devices, ("data", "model"), axis_types=axis_types)
-
-
-MESHES = {
-    "auto": (AxisType.Auto, AxisType.Auto),
-    "explicit": (AxisType.Explicit, AxisType.Explicit),
-    "mixed": (AxisType.Explicit, AxisType.Auto),
-}
 
 
 @pytest.fixture(params=MESHES)
@@ -123,13 +109,6 @@ def count_compiles():
             jax.monitoring.unregister_event_duration_listener(listen)
 
     return counting
-
-
-def python_environment(**variables):
-    """The environment for a child process that imports the jaxmeta under test."""
-    import jaxmeta
-
-    return {**os.environ, "PYTHONPATH": str(Path(jaxmeta.__file__).parent.parent), **variables}
 
 
 @pytest.fixture
