@@ -2,7 +2,7 @@
 
 import sys
 import types
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
@@ -10,32 +10,47 @@ from jax.sharding import NamedSharding, Sharding
 
 from .dtypes import DType, as_dtype, holds
 from .errors import MetaError
-from .shapes import as_shape
+from .shapes import Shape, as_shape
+
+if TYPE_CHECKING:
+    import torch
+
+HostArray: TypeAlias = np.ndarray[Any, Any]
+LibraryArray: TypeAlias = "jax.Array | HostArray | np.generic | jax.ShapeDtypeStruct | torch.Tensor"
+
+
+class Shaped(Protocol):
+    """Anything with a shape and a dtype. Each library has its own types for the two."""
+
+    @property
+    def shape(self) -> Any: ...
+    @property
+    def dtype(self) -> Any: ...
 
 
 class ArraySpec(NamedTuple):
     """All that tells one array's type from another's. It hashes and compares at C speed."""
 
-    shape: Any
-    dtype: DType
-    sharding: Any
+    shape: Shape | None
+    dtype: DType | None
+    sharding: Sharding | None
     weak_type: bool
     varying: frozenset[str] = frozenset()  # the axes of a `shard_map` that its values differ along
 
 
-def is_torch(x: Any) -> bool:
+def is_torch(x: object) -> TypeGuard["torch.Tensor"]:
     # A tensor can only exist once its owner has imported torch.
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> TypeGuard[LibraryArray]:
     if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         return True
     return (isinstance(x, np.generic) and not isinstance(x, str)) or is_torch(x)
 
 
-def is_tensor(x: Any) -> bool:
+def is_tensor(x: object) -> TypeGuard[Shaped]:
     """Whether `x` is an array of any library, a `Ref`, or a description of one."""
     if is_array(x):
         return True
@@ -44,27 +59,27 @@ def is_tensor(x: Any) -> bool:
     return is_instance and hasattr(x, "dtype") and hasattr(x, "shape")
 
 
-def has_values(x: Any) -> bool:
+def has_values(x: object) -> bool:
     """Whether a tensor is more than a description."""
     return hasattr(type(x), "__array__") or isinstance(x, jax.Ref)
 
 
-def is_concrete(x: Any) -> bool:
+def is_concrete(x: object) -> TypeGuard[jax.Array]:
     """Whether `x` is a JAX array that exists on devices."""
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
-def require_alive(array: Any) -> None:
+def require_alive(array: jax.Array) -> None:
     if array.is_deleted():
         raise MetaError("the array was deleted or donated; use what that call returned")
 
 
-def is_number(x: Any) -> bool:
+def is_number(x: object) -> TypeGuard[int | float | complex]:
     """Whether JAX takes `x` for a weakly typed scalar."""
     return type(x) in (int, float, complex)
 
 
-def spec_of_array(x: Any) -> ArraySpec:
+def spec_of_array(x: Shaped | complex) -> ArraySpec:
     """The type of an array or a Python scalar."""
     if isinstance(x, jax.core.Tracer):
         return spec_of_aval(jax.typeof(x))
@@ -99,7 +114,7 @@ def varying_axes(aval: Any) -> frozenset[str]:
     return frozenset(getattr(aval, "inner_aval", aval).manual_axis_type.varying)
 
 
-def buffers_of(array: Any) -> list[int]:
+def buffers_of(array: jax.Array) -> list[int]:
     """The addresses of a JAX array's memory here, or none if its backend does not tell them."""
     try:
         if array.sharding.num_devices == 1:

@@ -10,10 +10,11 @@ import numpy as np
 
 from .dtypes import DType, as_dtype, dtype_name, integer_range, traits
 from .errors import MetaError
-from .host import read_only, to_numpy
+from .host import HostArray, read_only, to_numpy
 from .shapes import Shape, format_shape, require_broadcast
 
-Bounds: TypeAlias = tuple[Any, Any]
+Bound: TypeAlias = int | float | HostArray | None
+Bounds: TypeAlias = tuple[Bound, Bound]
 _SHOWN = 4
 
 

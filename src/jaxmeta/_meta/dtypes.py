@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 import jax
 import ml_dtypes
@@ -66,7 +66,7 @@ _TABLE = (
     Traits("string", "string", 0, 8),
 )
 
-STRING = np.dtypes.StringDType()
+STRING: DType = np.dtypes.StringDType()
 _TYPES = {**vars(np), **vars(ml_dtypes), "float0": jax.dtypes.float0, "string": STRING}
 # Older releases of ml_dtypes lack the newest types.
 BY_NAME: dict[str, DType] = {
@@ -130,7 +130,7 @@ _AMBIGUOUS = {
 }
 
 
-def as_dtype(x: Any) -> DType:
+def as_dtype(x: object) -> DType:
     """The dtype that something stands for.
 
     Args:
@@ -170,7 +170,7 @@ def as_dtype(x: Any) -> DType:
     raise TypeError(f"expected a dtype, its name, an array or a meta, found {type(x).__name__}")
 
 
-def convert_dtype(x: Any, to: str) -> Any:
+def convert_dtype(x: object, to: str) -> Any:
     """A dtype as another library spells it.
 
     Args:
@@ -208,7 +208,7 @@ def traits(dtype: DType) -> Traits:
     return _TRAITS.get(dtype) or _key_traits(dtype)[1]
 
 
-def dtype_name(dtype: DType) -> str:
+def dtype_name(dtype: DType | None) -> str:
     return "unknown" if dtype is None else traits(dtype).name
 
 
@@ -221,7 +221,11 @@ def key_impl(dtype: DType) -> Any:
     return found[0]
 
 
-def canonical_dtype(dtype: DType) -> DType:
+@overload
+def canonical_dtype(dtype: DType) -> DType: ...
+@overload
+def canonical_dtype(dtype: None) -> None: ...
+def canonical_dtype(dtype: DType | None) -> DType | None:
     """`dtype` as JAX would now hold it."""
     if dtype is None or traits(dtype).kind not in ("int", "float", "complex"):
         return dtype
@@ -251,13 +255,13 @@ def require_buildable(dtype: DType) -> None:
     require_held(dtype)
 
 
-def pickled_dtype(dtype: DType) -> Any:
+def pickled_dtype(dtype: DType | None) -> str | DType | None:
     """The name, where there is one. Other libraries' own pickles do not outlive their releases."""
     name = dtype_name(dtype)
     return name if name in BY_NAME or name in _KEY_IMPLS else dtype
 
 
-def unpickled_dtype(found: Any) -> DType:
+def unpickled_dtype(found: object) -> DType | None:
     """The dtype that a pickle held, by its name or as an object."""
     if isinstance(found, np.dtype) and found.type in _STATES:
         # Unpickling writes the flags of the ml_dtypes that made the pickle into the one shared
@@ -266,7 +270,7 @@ def unpickled_dtype(found: Any) -> DType:
     return None if found is None else as_dtype(found)
 
 
-def packed_bytes(count: int, dtype: DType) -> int:
+def packed_bytes(count: int, dtype: DType | None) -> int:
     """The bytes that `count` elements take with no gaps between them."""
     if dtype is None:
         raise MetaError("its bytes are unknown, as its dtype is")

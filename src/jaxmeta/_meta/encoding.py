@@ -1,16 +1,21 @@
 """Lining a meta's scales and padding up with its array, in NumPy or in JAX."""
 
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
+from .arrays import HostArray
 from .errors import MetaError
 from .quant import blocks_by_axis, scale_shape
 from .shapes import format_shape, static
 from .tensor import TensorMeta, layout_of
 
+ArrayT = TypeVar("ArrayT", bound=jax.Array | HostArray)
 
-def spread(xp: Any, meta: Any, field: str, shape: tuple[Any, ...]) -> Any:
+
+def spread(xp: ModuleType, meta: TensorMeta, field: str, shape: tuple[int, ...]) -> Any:
     """The `"scale"` or the `"zero_point"`, ready to broadcast against a tensor of `shape`."""
     quant, values = meta.quant, getattr(meta.quant, field)
     if isinstance(values, TensorMeta):
@@ -46,7 +51,7 @@ def _repeat(xp: Any, values: Any, axis: int, count: int) -> Any:
     return wide.reshape(*before, size * count, *after)
 
 
-def from_storage(xp: Any, meta: Any, array: Any) -> Any:
+def from_storage(xp: ModuleType, meta: TensorMeta, array: ArrayT) -> ArrayT:
     """`array` in its logical shape, without the padding."""
     if meta.layout is None or (axis := layout_of(meta).padded_axis) is None:
         return array

@@ -4,7 +4,10 @@ import contextlib
 import difflib
 import importlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
+
+E = TypeVar("E", bound=Exception)
 
 
 class MetaError(ValueError):
@@ -107,7 +110,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def located(path: str | None, error: Exception) -> Exception:
+def located(path: str | None, error: E) -> E:
     """`error`, with the place where it arose before its message."""
     if path:
         error.args = (f"{printable(path)}: {error}",)
@@ -138,7 +141,7 @@ def format_bytes(count: int) -> str:
     return f"{count / 1024**power:.1f} {units[power]}"
 
 
-def import_extra(module: str, extra: str) -> Any:
+def import_extra(module: str, extra: str) -> ModuleType:
     """An optional dependency, or an error that says how to install it."""
     try:
         return importlib.import_module(module)

@@ -4,15 +4,19 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import jax
 
 from .errors import MetaError, located, printable
 from .spellings import aliases_in
 from .tensor import TensorMeta, names_in
+from .types import PyTree, TreeDef
 
 T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
 _LEAF = jax.tree.structure(0)
 
 
@@ -23,7 +27,9 @@ class FlatTree:
     tensors stand among those. `is_lone` says that the tree is one leaf, with nothing around it.
     """
 
-    def __init__(self, structure: Any, leaves: Iterable[Any], leaf_paths: Iterable[str]) -> None:
+    def __init__(
+        self, structure: TreeDef, leaves: Iterable[object], leaf_paths: Iterable[str]
+    ) -> None:
         self.structure, self.leaves, self.leaf_paths = structure, tuple(leaves), tuple(leaf_paths)
         self.is_lone: bool = structure == _LEAF
 
@@ -52,7 +58,24 @@ class FlatTree:
     def dim_names(self) -> set[str]:
         return set().union(*map(names_in, {id(meta): meta for meta in self.metas}.values()))
 
-    def each(self, fn: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
+    @overload
+    def each(self, fn: Callable[[str, TensorMeta], T], /) -> list[T]: ...
+    @overload
+    def each(self, fn: Callable[[str, TensorMeta, A], T], a: Iterable[A], /) -> list[T]: ...
+    @overload
+    def each(
+        self, fn: Callable[[str, TensorMeta, A, B], T], a: Iterable[A], b: Iterable[B], /
+    ) -> list[T]: ...
+    @overload
+    def each(
+        self,
+        fn: Callable[[str, TensorMeta, A, B, C], T],
+        a: Iterable[A],
+        b: Iterable[B],
+        c: Iterable[C],
+        /,
+    ) -> list[T]: ...
+    def each(self, fn: Callable[..., T], /, *columns: Iterable[object]) -> list[T]:
         """`fn(path, meta, *row)` for each tensor. An error gains the path."""
         results = []
         for row in zip(self.paths, self.metas, *columns, strict=True):
@@ -79,7 +102,7 @@ class FlatTree:
         metas, paths = [self.metas[i] for i in indices], [self.paths[i] for i in indices]
         return FlatTree(jax.tree.structure([0] * len(metas)), metas, paths)
 
-    def rebuild(self, values: Sequence[Any]) -> Any:
+    def rebuild(self, values: Sequence[object]) -> PyTree:
         """The user's structure, with `values` in place of the tensors."""
         return self.structure.unflatten(self._merged(values))
 

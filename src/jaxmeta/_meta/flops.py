@@ -10,12 +10,12 @@ import jax
 
 from .errors import MetaError
 from .expressions import Polynomial, parse
-from .shapes import as_dim, as_int, is_variadic
+from .shapes import Dim, as_dim, as_int, is_variadic
 
 Flops: TypeAlias = int | str | None
 
 
-def as_flops(value: Any) -> Flops:
+def as_flops(value: object) -> Flops:
     """`value` validated, in its normal form."""
     if value is None or isinstance(value, str) or jax.export.is_symbolic_dim(value):
         dim = as_dim(value)
@@ -29,7 +29,7 @@ def as_flops(value: Any) -> Flops:
 
 
 @functools.lru_cache(maxsize=4096)
-def product(*factors: Any) -> Flops:
+def product(*factors: Dim) -> Flops:
     """The product of dims and counts. Nothing, done an unknown number of times, is nothing."""
     if 0 in factors:
         return 0

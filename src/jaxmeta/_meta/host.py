@@ -1,20 +1,23 @@
 """Arrays on the host: any library's as NumPy's, NumPy's as PyTorch's, and narrow ones packed."""
 
 import collections
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from .arrays import HostArray as HostArray
 from .arrays import has_values, is_concrete, is_tensor, is_torch
 from .dtypes import STRING, as_dtype, convert_dtype, traits
 from .errors import MetaError
 
-HostArray: TypeAlias = np.ndarray[Any, Any]
+if TYPE_CHECKING:
+    import torch
+
 _PYTHON_SCALARS = frozenset([bool, int, float, complex, str])
 
 
-def to_numpy(array: Any) -> HostArray:
+def to_numpy(array: object) -> HostArray:
     """Any array or nested rows on the host, in its byte order, and in the same memory if it can be.
 
     Every user's array that is read on the host comes through here.
@@ -89,7 +92,7 @@ def _from_torch(array: Any) -> HostArray:
     return np.asarray(tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype))
 
 
-def fetch(array: Any) -> HostArray:
+def fetch(array: object) -> HostArray:
     """`to_numpy` of an array that may be out of reach, or of PRNG keys, which give their data."""
     array = array[...] if isinstance(array, jax.Ref) else array
     if isinstance(array, jax.core.Tracer):
@@ -100,19 +103,19 @@ def fetch(array: Any) -> HostArray:
     return to_numpy(jax.random.key_data(array) if is_key else array)
 
 
-def as_array(array: Any) -> Any:
+def as_array(array: object) -> jax.Array | HostArray:
     """An argument as `jit` takes it rightly: JAX's own array, or NumPy's."""
     array = array[...] if isinstance(array, jax.Ref) else array
     return array if isinstance(array, jax.Array) else to_numpy(array)
 
 
-def read_only(values: Any) -> HostArray:
+def read_only(values: object) -> HostArray:
     array = np.array(values)
     # An array over `bytes` cannot be made writeable again.
     return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
 
 
-def as_text(value: Any) -> HostArray:
+def as_text(value: object) -> HostArray:
     if isinstance(value, np.ma.MaskedArray):
         value = to_numpy(value)
     source = _from_rows(value, object) if _is_row(value) else np.asarray(value, dtype=object)
@@ -126,7 +129,7 @@ def as_text(value: Any) -> HostArray:
         raise MetaError("a string holds a lone surrogate, which UTF-8 cannot encode") from None
 
 
-def to_torch(array: HostArray) -> Any:
+def to_torch(array: HostArray) -> "torch.Tensor":
     """A tensor that shares the memory of `array`."""
     import torch
 

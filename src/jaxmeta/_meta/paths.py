@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 import jax
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
+from .types import PyTree, TreeDef
+
 OnEnd: TypeAlias = Callable[[list[str], object], None]
 _KEY_FIELDS = {DictKey: "key", GetAttrKey: "name", SequenceKey: "idx", FlattenedIndexKey: "key"}
 
@@ -19,13 +21,13 @@ def join(*parts: str) -> str:
 
 
 def flatten_with_paths(
-    tree: Any,
-    is_leaf: Callable[[Any], bool],
+    tree: PyTree,
+    is_leaf: Callable[[object], bool],
     *,
     whole: Container[str] = (),
     on_tie: Callable[[str, str], None] | None = None,
     on_end: OnEnd | None = None,
-) -> tuple[list[str], list[Any], Any]:
+) -> tuple[list[str], list[Any], TreeDef]:
     """The paths, the leaves and the structure of `tree`. A list at a `whole` path is a leaf.
 
     `on_tie` is given both paths of an NNX Variable that modules share. A whole module or a state
@@ -76,7 +78,7 @@ def flatten_with_paths(
     return [path_of(keys) for keys, _ in keyed], [leaf for _, leaf in keyed], treedef
 
 
-def path_text(keys: Iterable[Any]) -> str:
+def path_text(keys: Iterable[object]) -> str:
     return "/".join(map(_key_text, keys))
 
 

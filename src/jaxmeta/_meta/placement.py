@@ -4,10 +4,10 @@ import collections
 import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from .errors import MetaError
 from .shapes import Shape, format_shape, variadic_axis
@@ -17,7 +17,7 @@ Box: TypeAlias = tuple[tuple[int, int], ...]  # for each dim, a start and a stop
 _MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
 
 
-def as_sharding(placement: Any) -> Sharding | None:
+def as_sharding(placement: object) -> Sharding | None:
     if placement is None or isinstance(placement, Sharding):
         return placement
     if isinstance(placement, jax.Device):
@@ -30,7 +30,7 @@ def as_sharding(placement: Any) -> Sharding | None:
     )
 
 
-def find_device(device: Any) -> Sharding | None:
+def find_device(device: object) -> Sharding | None:
     """The sharding for a `device=` argument, which may be a name such as `"gpu:1"`."""
     if not isinstance(device, str):
         return as_sharding(device)
@@ -53,7 +53,7 @@ def is_abstract(sharding: Sharding | None) -> bool:
     return isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)
 
 
-def devices_of(sharding: Any) -> list[Any]:
+def devices_of(sharding: Sharding) -> list[jax.Device]:
     return sorted(sharding.device_set, key=lambda device: device.id)
 
 
@@ -68,7 +68,11 @@ def is_offloaded(sharding: Sharding | None) -> bool:
     return sharding is not None and sharding.memory_kind not in (None, "device")
 
 
-def for_computing(sharding: Any) -> Any:
+@overload
+def for_computing(sharding: Sharding) -> Sharding: ...
+@overload
+def for_computing(sharding: None) -> None: ...
+def for_computing(sharding: Sharding | None) -> Sharding | None:
     """`sharding` in the devices' own memory. Nothing is computed in the host's, not even a copy."""
     return sharding.with_memory_kind("device") if is_offloaded(sharding) else sharding
 
@@ -83,13 +87,13 @@ def memory_kind_of(sharding: Sharding | None) -> str:
     return (sharding.memory_kind if sharding else None) or "device"
 
 
-def pending_sums(placed: Any) -> tuple[frozenset[str], ...]:
+def pending_sums(placed: Sharding | PartitionSpec | None) -> tuple[frozenset[str], ...]:
     """The unreduced and the reduced mesh axes of a sharding or a spec."""
     spec = getattr(placed, "spec", placed)
     return tuple(frozenset(getattr(spec, kind, ())) for kind in ("unreduced", "reduced"))
 
 
-def require_whole_values(placed: Any) -> None:
+def require_whole_values(placed: Sharding | PartitionSpec | None) -> None:
     if any(pending_sums(placed)):
         raise MetaError(
             "a spec with unreduced or reduced axes can be described and checked, but not built, "
@@ -115,7 +119,7 @@ def spec_of(splits: Iterable[tuple[str, ...]]) -> PartitionSpec:
     )
 
 
-def even_splits(mesh: Any, splits: Splits, shape: Shape | None) -> Splits:
+def even_splits(mesh: Mesh | AbstractMesh, splits: Splits, shape: Shape | None) -> Splits:
     """`splits`, less those that do not divide their dim."""
     sizes = dict(enumerate((shape or ())[: variadic_axis(shape or ())]))
     return tuple(
@@ -131,7 +135,7 @@ def respec(sharding: NamedSharding, splits: Iterable[tuple[str, ...]]) -> NamedS
     return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
 
 
-def remesh(sharding: NamedSharding, mesh: Any) -> NamedSharding:
+def remesh(sharding: NamedSharding, mesh: Mesh | AbstractMesh) -> NamedSharding:
     memory_kind = sharding.memory_kind if is_offloaded(sharding) else None
     return NamedSharding(mesh, sharding.spec, memory_kind=memory_kind)
 
@@ -219,7 +223,7 @@ def format_sharding(sharding: Sharding | None, *, with_mesh: bool = True) -> str
     return f"{text} in {sharding.memory_kind}" if is_offloaded(sharding) else text
 
 
-def format_mesh(mesh: Any) -> str:
+def format_mesh(mesh: Mesh | AbstractMesh) -> str:
     return f"mesh({', '.join(f'{name}={size}' for name, size in mesh.shape.items())})"
 
 

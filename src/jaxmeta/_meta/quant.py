@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import ml_dtypes
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 
 from .described import Described
 from .dtypes import DType, as_dtype, dtype_name, integer_range, traits, unpickled_dtype
@@ -18,6 +19,7 @@ from .placement import Splits, even_splits, splits_of
 from .shapes import Shape, as_int, as_shape, count_blocks, format_shape, has_rank
 from .value import CHILD, Record, changed_fields, per_value, static_fields
 
+Ints: TypeAlias = int | Sequence[int] | None
 _ROUNDINGS = ("half_even", "half_away")
 
 
@@ -120,7 +122,7 @@ def _unpickle(static: Any, values: Any) -> QuantParams:
     return QuantParams.tree_unflatten(static, jax.tree.map(mended, values))
 
 
-def as_axes(axis: Any, block_size: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def as_axes(axis: Ints, block_size: Ints) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The axes that a scale varies along, and each one's block size if they are blocked."""
     axes, blocks = _as_ints(axis, "axis"), _as_ints(block_size, "block_size")
     if axis is None and isinstance(block_size, Sequence):
@@ -133,7 +135,7 @@ def as_axes(axis: Any, block_size: Any) -> tuple[tuple[int, ...], tuple[int, ...
     return axes, blocks * len(axes) if len(blocks) == 1 else blocks
 
 
-def blocks_by_axis(axis: Any, block_size: Any, rank: int) -> dict[int, int]:
+def blocks_by_axis(axis: Ints, block_size: Ints, rank: int) -> dict[int, int]:
     """The axes, counted from the front, each with its block size, which is 1 without blocks."""
     axes, blocks = as_axes(axis, block_size)
     if any(not -rank <= axis < rank for axis in axes):
@@ -144,7 +146,7 @@ def blocks_by_axis(axis: Any, block_size: Any, rank: int) -> dict[int, int]:
     return by_axis
 
 
-def scale_shape(axis: Any, block_size: Any, shape: Shape) -> Shape:
+def scale_shape(axis: Ints, block_size: Ints, shape: Shape) -> Shape:
     """The shape of the scale for a tensor of `shape`."""
     by_axis = blocks_by_axis(axis, block_size, len(shape))
     if block_size is None:
@@ -152,7 +154,9 @@ def scale_shape(axis: Any, block_size: Any, shape: Shape) -> Shape:
     return tuple(count_blocks(dim, by_axis.get(index, 1)) for index, dim in enumerate(shape))
 
 
-def scale_splits(meta: Described, shape: Shape | None, mesh: Any, splits: Splits) -> Splits:
+def scale_splits(
+    meta: Described, shape: Shape | None, mesh: Mesh | AbstractMesh, splits: Splits
+) -> Splits:
     """The splits for a scale or zero point of `shape`: those of the dims that it varies along."""
     if not shape:
         return ()
@@ -187,7 +191,7 @@ def scale_extremes(quant: QuantParams) -> tuple[float, float] | None:
     return float(values.min(initial=1, where=values > 0)), float(values.max(initial=1))
 
 
-def stored_range(dtype: DType, bits: int | None, narrow: bool) -> tuple[float, float]:
+def stored_range(dtype: DType | None, bits: int | None, narrow: bool) -> tuple[float, float]:
     """The least and the greatest value that quantizing may store."""
     row = None if dtype is None else traits(dtype)
     if row and row.kind == "int" and 2 <= row.bits <= 32:
@@ -206,7 +210,7 @@ def stored_range(dtype: DType, bits: int | None, narrow: bool) -> tuple[float, f
     )
 
 
-def require_fit(quant: QuantParams, shape: Shape | None, dtype: DType) -> None:
+def require_fit(quant: QuantParams, shape: Shape | None, dtype: DType | None) -> None:
     """Refuses parameters that do not suit a tensor of this shape and dtype."""
     low, high = stored_range(dtype, quant.bits, quant.narrow)
     if quant.rounding != "half_even" and traits(dtype).kind == "float":
@@ -289,7 +293,7 @@ def same_values(left: Any, right: Any) -> bool:
     return np.array_equal(left, right)
 
 
-def is_plain_zero(zero_point: Any) -> bool:
+def is_plain_zero(zero_point: object) -> bool:
     """Whether this is the single zero point 0, which no format stores."""
     return getattr(zero_point, "shape", None) == () and same_values(zero_point, 0)
 

@@ -1,7 +1,7 @@
 """The state that JAX keeps around a call: a trace, a mesh, a default device and settings."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -20,12 +20,12 @@ def is_tracing() -> bool:
     return type(find_top_trace(())) is not _EAGER
 
 
-def default_device() -> Any:
+def default_device() -> jax.Device:
     device = config.jax_default_device
     return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
 
 
-def settings() -> tuple[Any, ...]:
+def settings() -> Hashable:
     """All of it that a plan depends on, outside a trace."""
     mesh = jax.sharding.get_mesh() if jax.sharding.get_abstract_mesh().axis_names else None
     return (

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from types import EllipsisType
-from typing import Any, TypeAlias, TypeGuard
+from typing import TypeAlias, TypeGuard
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ Bindings: TypeAlias = Mapping[str, Polynomial | Shape]
 UNKNOWN_PREFIX = "_unknown_"
 
 
-def as_shape(shape: Any) -> Shape | None:
+def as_shape(shape: object) -> Shape | None:
     """`shape` validated, in its normal form."""
     if shape is None:
         return None
@@ -33,7 +33,7 @@ def as_shape(shape: Any) -> Shape | None:
     return dims
 
 
-def as_dim(dim: Any) -> Dim:
+def as_dim(dim: object) -> Dim:
     if dim is None or dim is ...:
         return dim
     if isinstance(dim, str):
@@ -46,12 +46,12 @@ def as_dim(dim: Any) -> Dim:
     return None if size == -1 else size
 
 
-def is_variadic(dim: Any) -> bool:
+def is_variadic(dim: object) -> bool:
     """Whether `dim` stands for any number of dims."""
     return dim is ... or (type(dim) is str and dim[0] == "*")
 
 
-def variadic_axis(shape: Iterable[Any]) -> int | None:
+def variadic_axis(shape: Iterable[Dim]) -> int | None:
     for axis, dim in enumerate(shape):
         if type(dim) is not int and is_variadic(dim):
             return axis
@@ -62,7 +62,7 @@ def has_rank(shape: Shape | None) -> TypeGuard[Shape]:
     return shape is not None and variadic_axis(shape) is None
 
 
-def require_broadcast(subject: str, found: tuple[Any, ...], shape: Shape | None) -> None:
+def require_broadcast(subject: str, found: tuple[int, ...], shape: Shape | None) -> None:
     """Refuses an array that no sizes of the open dims would let broadcast to `shape`."""
     at = variadic_axis(shape or ())
     known = () if shape is None else shape if at is None else shape[at + 1 :]
@@ -75,7 +75,7 @@ def require_broadcast(subject: str, found: tuple[Any, ...], shape: Shape | None)
         raise MetaError(f"{subject} of shape {ours} does not broadcast to {theirs}")
 
 
-def as_int(value: Any, expectation: str) -> int:
+def as_int(value: object, expectation: str) -> int:
     """`value` as a Python int. Bools and floats are refused."""
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
         raise TypeError(f"{expectation}, found {value!r}")
@@ -96,7 +96,7 @@ def dim_names(shape: Iterable[Dim] | None) -> set[str]:
     return {name for text in texts for name in parse(text).names}
 
 
-def as_bindings(sizes: Mapping[str, Any], known: set[str]) -> Bindings:
+def as_bindings(sizes: Mapping[str, object], known: set[str]) -> Bindings:
     """The arguments of `bind`, validated against the names that occur."""
     bindings: dict[str, Polynomial | Shape] = {}
     for name, size in sizes.items():
@@ -174,7 +174,7 @@ def static(shape: Shape | None) -> tuple[int, ...]:
     return shape  # type: ignore[return-value]
 
 
-def format_shape(shape: Iterable[Any] | None) -> str:
+def format_shape(shape: Iterable[Dim] | None) -> str:
     if shape is None:
         return "[*]"
     dims = ("?" if dim is None else "..." if dim is ... else str(dim) for dim in shape)

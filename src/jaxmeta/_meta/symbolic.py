@@ -75,7 +75,7 @@ def tracing_names(names: Set[str]) -> Iterator[None]:
         _traced_names.reset(token)
 
 
-def buildable_shape(shape: Shape | None) -> tuple[Any, ...]:
+def buildable_shape(shape: Shape | None) -> tuple[int, ...]:
     """`shape` as sizes, and as symbols for the names that are being traced."""
     names = dim_names(shape)
     if names and names <= _traced_names.get() and None not in ranked(shape):

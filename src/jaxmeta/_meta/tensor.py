@@ -13,7 +13,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from . import placement
-from .arrays import ArraySpec, is_array, spec_of_array
+from .arrays import ArraySpec, Shaped, is_array, spec_of_array
 from .bounds import Bounds, as_bounds, format_bounds, identity_of, map_bounds, narrowed
 from .described import Described
 from .dtypes import (
@@ -578,14 +578,14 @@ def transposed(values: Any, order: tuple[int, ...], layout: str | None = None) -
     )
 
 
-def as_float_dtype(dtype: Any) -> DType:
+def as_float_dtype(dtype: object) -> DType:
     dtype = as_dtype(dtype)
     if traits(dtype).kind != "float":
         raise MetaError(f"expected a float dtype, found {dtype_name(dtype)}")
     return dtype
 
 
-def meta_of(x: Any) -> TensorMeta:
+def meta_of(x: Shaped | complex) -> TensorMeta:
     """The meta of an array, a Python scalar, another library's spec or a meta."""
     if isinstance(x, TensorMeta):
         return x

@@ -6,13 +6,13 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, overload
+from typing import Any, overload
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from . import placement
-from .arrays import is_array, is_number, is_tensor
+from .arrays import Shaped, is_array, is_number, is_tensor
 from .boxes import annotations_in
 from .containers import refuse_tie, require_no_hidden_tensors
 from .errors import MetaError, UnknownNameError, located, printable, suggestions
@@ -23,6 +23,7 @@ from .sharding.logical import Axes
 from .sharding.sharder import MAX_REPLICATED, Rules, Sharder
 from .spaces import spaces_in
 from .tensor import TensorMeta, as_float_dtype, bound, loads_of, meta_of
+from .types import PyTree, TreeDef
 from .value import Value, altered, assemble, is_value, per_value
 
 _LINES_SHOWN = 20
@@ -428,7 +429,7 @@ def tree_of(flat: FlatTree) -> TreeMeta:
     return assemble(TreeMeta, _flat=flat)
 
 
-def from_parts(structure: Any, leaves: Iterable[Any], paths: Iterable[str]) -> TreeMeta:
+def from_parts(structure: TreeDef, leaves: Iterable[object], paths: Iterable[str]) -> TreeMeta:
     # Stored pickles name this function.
     return tree_of(FlatTree(structure, leaves, paths))
 
@@ -437,7 +438,7 @@ def collision(path: str) -> MetaError:
     return MetaError(f"two leaves have the path {path!r}; rename one of them")
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
+def flatten(tree: PyTree) -> tuple[list[Any], TreeDef]:
     """The leaves and the structure of `tree`, in which a meta is a leaf."""
     return jax.tree.flatten(tree, is_value)
 
@@ -469,7 +470,7 @@ def as_tree(
     return from_parts(treedef, leaves, paths)
 
 
-def described(leaf: Any) -> TensorMeta | TreeMeta:
+def described(leaf: Shaped | complex) -> TensorMeta | TreeMeta:
     """The meta of a leaf that JAX cannot look into, which a space of spaces is too."""
     spaces = spaces_in(leaf)
     return meta_of(leaf) if spaces is None else as_tree(spaces)
@@ -496,16 +497,9 @@ def flat_view(metas: Any, *, on_end: OnEnd | None = None) -> FlatTree:
     return flat
 
 
-class _Shaped(Protocol):
-    @property
-    def shape(self) -> Any: ...
-    @property
-    def dtype(self) -> Any: ...
-
-
 @overload
 def describe(  # type: ignore[overload-overlap]
-    x: _Shaped | complex, *, name: str | None = None, scalars: bool = True
+    x: Shaped | complex, *, name: str | None = None, scalars: bool = True
 ) -> TensorMeta: ...
 @overload
 def describe(x: object, *, name: str | None = None, scalars: bool = True) -> TreeMeta: ...

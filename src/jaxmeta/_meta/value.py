@@ -56,7 +56,7 @@ class Record(Value):
         return self.tree_unflatten, (static, [child for _, child in keyed])
 
 
-def is_value(node: Any) -> bool:
+def is_value(node: object) -> bool:
     return isinstance(node, Value)
 
 
@@ -88,24 +88,24 @@ def _is_default(value: Any, default: Any) -> bool:
     return type(value) is type(default) and value == default
 
 
-def assemble(cls: type[V], **fields: Any) -> V:
+def assemble(cls: type[V], **fields: object) -> V:
     """An instance made of fields that are already valid, or that JAX is mapping over."""
     instance = object.__new__(cls)
     instance.__dict__.update(fields)
     return instance
 
 
-def altered(value: V, **fields: Any) -> V:
+def altered(value: V, **fields: object) -> V:
     """`value` with other fields, which need no validation."""
     instance = object.__new__(type(value))
     instance.__dict__.update(value.__dict__, **fields)
     return instance
 
 
-def per_value(derive: Callable[[Any], T]) -> Callable[[Any], T]:
+def per_value(derive: Callable[[V], T]) -> Callable[[V], T]:
     """A cache of `derive(value)`. It hashes no value, and each entry is freed with its own."""
 
-    def cached(value: Value) -> T:
+    def cached(value: V) -> T:
         kept = getattr(value, "_kept", None)
         if kept is None:
             object.__setattr__(value, "_kept", kept := {})
