@@ -231,7 +231,7 @@ def arrays(draw: st.DrawFn, metas: Any) -> Any:
     flat = flat_view(tree_of(flat).bind(drawn))
 
     def draw_array(_: str, meta: TensorMeta) -> Any:
-        require_dtype(meta.dtype, "data", "jax")
+        require_dtype(known_dtype(meta), "data", "jax")
         dims = (...,) if meta.shape is None else meta.shape
         shape: list[Any] = []
         for dim in dims:

@@ -1,4 +1,4 @@
-"""Numbers cast to a dtype, or refused where the cast would change them."""
+"""Casting numbers to a dtype, and refusing those that the cast would change."""
 
 import functools
 import math
@@ -16,9 +16,11 @@ from .._meta.host import HostArray, as_text, to_numpy
 
 SCALARS = (float, int, str, np.generic, numbers.Number)
 _WIDEST = {"bool": np.int64, "int": np.int64, "float": np.float64, "complex": np.complex128}
+# Up to here, float64 holds every integer.
+_EXACT_IN_FLOAT64 = 2.0**53
 
 
-def scalar_if_possible(value: Any) -> Any:
+def scalar_if_possible(value: object) -> object:
     """The scalar in a concrete array of shape (), and any other value as it is."""
     if getattr(value, "shape", None) == () and not isinstance(value, jax.core.Tracer):
         return to_numpy(value)[()]
@@ -26,95 +28,112 @@ def scalar_if_possible(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def scalar_caster(dtype: DType) -> Callable[[Any], Any]:
-    """`cast_checked` for one dtype, with a short cut for a Python number that is well in range."""
+def scalar_caster(dtype: DType) -> Callable[[object], np.generic]:
+    """`cast_checked` for scalars of one dtype. It is quick for a Python number well in range."""
+
+    def cast_slowly(value: object) -> np.generic:
+        scalar: np.generic = cast_checked(value, dtype).flat[0]
+        return scalar
+
     kind = traits(dtype).kind
     low: float
     high: float
     if kind == "int":
-        accepted: tuple[type, ...] = (int,)
+        quick_types: tuple[type, ...] = (int,)
         low, high = integer_range(dtype)
     elif kind == "float" and traits(dtype).bits >= 16:
-        accepted = (int, float)
-        high = min(float(ml_dtypes.finfo(dtype).max), 2.0**53)
+        quick_types = (int, float)
+        high = min(float(ml_dtypes.finfo(dtype).max), _EXACT_IN_FLOAT64)
         low = -high
     else:
-        return lambda value: cast_checked(value, dtype)[()]
-    make = dtype.type
+        return cast_slowly
+    scalar_type: Callable[..., np.generic] = dtype.type
 
-    def cast(value: Any) -> Any:
-        if type(value) in accepted and low <= value <= high:
-            return make(value)
-        return cast_checked(value, dtype)[()]
+    def cast_scalar(value: Any) -> np.generic:
+        if type(value) in quick_types and low <= value <= high:
+            return scalar_type(value)
+        return cast_slowly(value)
 
-    return cast
+    return cast_scalar
 
 
-def cast_checked(value: Any, dtype: DType) -> HostArray:
-    """A new array of `value` in `dtype`. A float may round, and nothing else may change."""
-    row = traits(dtype)
+def cast_checked(value: object, dtype: DType, *, with_index: bool = True) -> HostArray:
+    """A new array of `value` in `dtype`. A float may round, and any other change is an error.
+
+    `with_index` says whether that error gives the index of the element at fault.
+    """
     if dtype is STRING:
         return as_text(value)
-    source = _as_numbers(value, exact=row.kind in ("int", "bool"))
-    if row.kind == "complex":
-        part = ml_dtypes.finfo(dtype).dtype
-        parts = _cast_float(source.real, part), _cast_float(source.imag, part)
-        return np.stack(parts, axis=-1).view(dtype)[..., 0]
+    kind = traits(dtype).kind
+    source = _as_numbers(value, exact=kind in ("int", "bool"))
+    if kind == "complex":
+        part_dtype = ml_dtypes.finfo(dtype).dtype
+        real = _cast_float(source.real, part_dtype, with_index)
+        imaginary = _cast_float(source.imag, part_dtype, with_index)
+        return np.stack([real, imaginary], axis=-1).view(dtype)[..., 0]
     if source.dtype.kind == "c":
-        _refuse(source.imag != 0, source, f"is complex, and {dtype} is not")
+        _refuse(source.imag != 0, source, f"is complex, and {dtype} is not", with_index)
         source = source.real
-    if row.kind == "float":
-        return _cast_float(source, dtype)
-    if row.kind == "float0":
-        _refuse(source != 0, source, "cannot be held by float0, which only has zeros")
+    if kind == "float":
+        return _cast_float(source, dtype, with_index)
+    if kind == "float0":
+        _refuse(source != 0, source, "cannot be held by float0, which only has zeros", with_index)
         return np.zeros(source.shape, dtype)
-    return _cast_integer(source, dtype)
+    return _cast_integer(source, dtype, with_index)
 
 
-def cast_array(values: HostArray, dtype: DType) -> HostArray:
-    """`cast_checked` for an array of the dtype's kind, which is quick if all is well in range."""
+def cast_array(values: HostArray, dtype: DType, *, with_index: bool = True) -> HostArray:
+    """`cast_checked` for an array of the same kind as `dtype`. It is quick if all is in range."""
     if values.size and not _holds_all(dtype, as_dtype(values)):
-        if values.dtype.isbuiltin == 2:
+        if _is_from_ml_dtypes(values.dtype):
             # ml_dtypes' own reductions are slow.
             values = values.astype(np.float32 if traits(values.dtype).kind == "float" else np.int8)
-        low, high = _safe_range(dtype)
-        if (
-            values.dtype.kind == "c"
-            or not low <= values.min().item() <= values.max().item() <= high
-        ):
-            return cast_checked(values, dtype)
-    if values.dtype.isbuiltin == dtype.isbuiltin == 2 and values.dtype != dtype:
+        if not _is_in_range(values, dtype):
+            return cast_checked(values, dtype, with_index=with_index)
+    if _is_from_ml_dtypes(values.dtype) and _is_from_ml_dtypes(dtype) and values.dtype != dtype:
         # Not every pair of ml_dtypes' types has a cast.
         values = values.astype(np.float32)
     with np.errstate(invalid="ignore"):
         return values.astype(dtype, copy=False)
 
 
+def _is_from_ml_dtypes(dtype: DType) -> bool:
+    return dtype.isbuiltin == 2
+
+
 @functools.lru_cache(maxsize=1024)
 def _holds_all(target: DType, source: DType) -> bool:
     """Whether no value of `source` can be out of `target`'s range."""
-    row = traits(target)
-    if row.kind == "int":
-        (low, high), (least, most) = integer_range(target), integer_range(source)
-        return low <= least and most <= high
+    if traits(target).kind == "int":
+        target_low, target_high = integer_range(target)
+        source_low, source_high = integer_range(source)
+        return target_low <= source_low and source_high <= target_high
     if target is source:
         return True
-    # Only the wider floats are sure to have infinities, NaN, a zero and a sign.
-    return row.bits >= 16 and float(ml_dtypes.finfo(source).max) <= float(
-        ml_dtypes.finfo(target).max
-    )
+    # A float of under 16 bits may lack infinities, NaN, a zero or a sign.
+    if traits(target).bits < 16:
+        return False
+    return float(ml_dtypes.finfo(source).max) <= float(ml_dtypes.finfo(target).max)
+
+
+def _is_in_range(values: HostArray, dtype: DType) -> bool:
+    """Whether all values are real, finite and between the dtype's least and greatest."""
+    if values.dtype.kind == "c":
+        return False
+    low, high = _finite_range(dtype)
+    return bool(low <= values.min().item() <= values.max().item() <= high)
 
 
 @functools.lru_cache(maxsize=64)
-def _safe_range(dtype: DType) -> tuple[float, float]:
+def _finite_range(dtype: DType) -> tuple[float, float]:
     if traits(dtype).kind == "int":
         return integer_range(dtype)
     info = ml_dtypes.finfo(dtype)
     return float(info.min), float(info.max)
 
 
-def _as_numbers(value: Any, *, exact: bool) -> HostArray:
-    """`value` in one of NumPy's widest types, or as Python ints where those would lose digits."""
+def _as_numbers(value: object, *, exact: bool) -> HostArray:
+    """`value` in one of NumPy's widest types or, where `exact` needs it, as Python ints."""
     try:
         source = to_numpy(value)
     except jax.errors.TracerArrayConversionError:
@@ -123,15 +142,11 @@ def _as_numbers(value: Any, *, exact: bool) -> HostArray:
         raise
     except ValueError as error:
         raise MetaError(f"the values do not form an array: {error}") from None
-    if source.dtype.kind in "SUTMm":
+    if source.dtype.kind in "SUTMm":  # text, dates and durations
         raise TypeError(f"expected numbers, found {value!r:.80}")
-    # NumPy turns a list of large ints and floats into float64.
-    if (
-        exact
-        and source.dtype.kind == "f"
-        and not hasattr(value, "dtype")
-        and (abs(source) >= 2**53).any()
-    ):
+    # NumPy turns a list that mixes ints and floats into float64, in which large ints lose digits.
+    is_inferred_float = source.dtype.kind == "f" and not hasattr(value, "dtype")
+    if exact and is_inferred_float and (abs(source) >= _EXACT_IN_FLOAT64).any():
         source = np.asarray(value, dtype=object)
     if source.dtype == object:
         return _from_objects(source, exact=exact)
@@ -141,10 +156,13 @@ def _as_numbers(value: Any, *, exact: bool) -> HostArray:
 
 
 def _from_objects(source: HostArray, *, exact: bool) -> HostArray:
-    items = [to_numpy(item).item() if hasattr(item, "dtype") else item for item in source.flat]
-    for item in items:
+    items = []
+    for item in source.flat:
+        if hasattr(item, "dtype"):
+            item = to_numpy(item).item()
         if not isinstance(item, numbers.Number):
             raise TypeError(f"expected numbers, found {item!r:.80}")
+        items.append(item)
     is_complex = any(isinstance(item, complex) for item in items)
     try:
         rounded = np.array(items, complex if is_complex else float).reshape(source.shape)
@@ -155,36 +173,48 @@ def _from_objects(source: HostArray, *, exact: bool) -> HostArray:
     return np.array(items, dtype=object).reshape(source.shape)
 
 
-def _cast_integer(source: HostArray, dtype: DType) -> HostArray:
+def _cast_integer(source: HostArray, dtype: DType, with_index: bool) -> HostArray:
     if source.dtype.kind in "fO":
         with np.errstate(invalid="ignore"):
-            _refuse(source % 1 != 0, source, f"is no whole number, which {dtype} needs")
+            is_fractional = source % 1 != 0
+        _refuse(is_fractional, source, f"is no whole number, which {dtype} needs", with_index)
     low, high = integer_range(dtype)
     # `high + 1` is a power of two, so it is exact as a float too.
-    _refuse((source < low) | (source >= high + 1), source, f"is outside {dtype}'s {low} to {high}")
+    is_outside = (source < low) | (source >= high + 1)
+    _refuse(is_outside, source, f"is outside {dtype}'s {low} to {high}", with_index)
     return source.astype(np.int64 if low else np.uint64).astype(dtype)
 
 
-def _cast_float(source: HostArray, dtype: DType) -> HostArray:
+def _cast_float(source: HostArray, dtype: DType, with_index: bool) -> HostArray:
     if source.dtype.kind != "f":
         source = source.astype(np.float64)
-    info = ml_dtypes.finfo(dtype)
-    largest = float(info.max)
-    # Types without an infinity saturate, so overflow does not show in the result.
-    overflow = largest + 2.0 ** (math.frexp(largest)[1] - 2 - int(info.nmant))
     with np.errstate(all="ignore"):
         result = source.astype(dtype)
         stored = result.astype(np.float64)
     is_finite = np.isfinite(source)
-    too_large = (abs(source) >= overflow) | (~np.isfinite(stored) & (abs(source) > largest))
-    _refuse(is_finite & too_large, source, f"is beyond {dtype}'s greatest value, {largest:g}")
-    kept = np.where(is_finite & (source != 0), np.isfinite(stored), stored == source)
-    _refuse(~kept & ~(np.isnan(source) & np.isnan(stored)), source, f"does not exist in {dtype}")
+
+    # A type without an infinity saturates, so its result does not show an overflow. That begins
+    # half a step above the largest value.
+    info = ml_dtypes.finfo(dtype)
+    largest = float(info.max)
+    half_step = 2.0 ** (math.frexp(largest)[1] - 2 - int(info.nmant))
+    became_infinite = ~np.isfinite(stored) & (abs(source) > largest)
+    overflows = is_finite & ((abs(source) >= largest + half_step) | became_infinite)
+    _refuse(overflows, source, f"is beyond {dtype}'s greatest value, {largest:g}", with_index)
+
+    # An ordinary number may round, but 0, an infinity and NaN must stay what they are.
+    is_kept = np.where(is_finite & (source != 0), np.isfinite(stored), stored == source)
+    is_lost = ~is_kept & ~(np.isnan(source) & np.isnan(stored))
+    _refuse(is_lost, source, f"does not exist in {dtype}", with_index)
     return result
 
 
-def _refuse(is_bad: Any, source: HostArray, reason: str) -> None:
-    if np.any(is_bad):
-        index = tuple(np.argwhere(is_bad)[0].tolist())
-        place = f" at index {list(index)}" if index else ""
-        raise MetaError(f"the value {source[index]}{place} {reason}; change it, or the dtype")
+def _refuse(is_bad: HostArray, source: HostArray, reason: str, with_index: bool) -> None:
+    """Raises for the first element of `source` at which `is_bad` is true, if there is one."""
+    if not np.any(is_bad):
+        return
+    index = tuple(np.argwhere(is_bad)[0].tolist())
+    subject = f"the value {source[index]}"
+    if index and with_index:
+        subject += f" at index {list(index)}"
+    raise MetaError(f"{subject} {reason}; change it, or the dtype")

@@ -1,10 +1,13 @@
-"""The one step that gives values the library, the type and the place that they are to have."""
+"""The last step of making an array: giving its values their library, type and devices."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.experimental.layout import Layout
+from jax.sharding import NamedSharding, Sharding
 
 from .._meta.arrays import is_torch, varying_axes
 from .._meta.dtypes import STRING, DType, key_impl, traits
@@ -12,35 +15,43 @@ from .._meta.host import HostArray, fetch, to_torch
 from .._meta.placement import for_computing, is_abstract, is_offloaded, spec_of, splits_of
 from .._meta.settings import is_tracing, own_settings
 
+if TYPE_CHECKING:
+    import torch
+
 Library: TypeAlias = Literal["jax", "numpy", "torch"]
+# An array of one of those libraries.
+LibraryArray: TypeAlias = "jax.Array | HostArray | torch.Tensor"
 
 
 class Target(NamedTuple):
     """Exactly which array to make."""
 
-    shape: tuple[Any, ...]
+    shape: tuple[int, ...]  # as in JAX's own annotations, a dim may be symbolic under a trace
     dtype: DType
     library: Library = "jax"
-    sharding: Any = None
+    sharding: Sharding | None = None
     weak_type: bool = False
-    device: Any = None  # PyTorch's, or that of an uncommitted array away from JAX's default
-    varying: frozenset[str] = frozenset()  # axes of the `shard_map` around it
-    layout: Any = None  # XLA's, if it is to be kept
+    # PyTorch's device, or that of an uncommitted JAX array that is not on the default device.
+    device: jax.Device | torch.device | None = None
+    varying: frozenset[str] = frozenset()  # the `shard_map` axes that its values vary along
+    layout: Layout | None = None  # XLA's order in memory, where `refill` must keep it
 
 
-def place(values: Any, target: Target, *, copy: bool = False) -> Any:
-    """`values`, from any library, as `target` says. Without `copy` they may share their memory.
+def place(values: LibraryArray, target: Target, *, copy: bool = False) -> LibraryArray:
+    """`values` as the array that `target` describes. Without `copy`, the two may share memory.
 
-    On the host, PRNG keys are their uint32 data, and a sharded array may be this process's part.
-    A JAX array stays where it is if the target has no sharding.
+    Values on the host give PRNG keys as their uint32 data, and may be only this process's part of a
+    sharded array. A JAX array stays where it is if the target has no sharding.
     """
-    values = values[...] if isinstance(values, jax.Ref) else values
     if target.library == "torch" and is_torch(values):
-        return values.detach().to(target.device, copy=copy)
+        tensor: torch.Tensor = values
+        return tensor.detach().to(target.device, copy=copy)
     if target.library == "jax" and isinstance(values, jax.Array):
-        return _constrain(values, target) if is_tracing() else _move(values, target, copy=copy)
+        if is_tracing():
+            return _constrain(values, target)
+        return _move(values, target, copy=copy)
     array = fetch(values)
-    if traits(target.dtype).kind != "key":
+    if not _is_key(target):
         array = array.astype(target.dtype, copy=False)
     if target.library == "torch":
         return _as_torch(array, target, copy=copy)
@@ -50,43 +61,91 @@ def place(values: Any, target: Target, *, copy: bool = False) -> Any:
         return _upload(array, target, copy=copy)
 
 
-def explicit_part(sharding: NamedSharding) -> Any:
-    """What of `sharding` belongs to an array's type."""
+def host_shape(target: Target) -> tuple[int, ...]:
+    """The shape of the target's data on the host, where each PRNG key is a row of uint32."""
+    if _is_key(target):
+        return (*target.shape, target.dtype.itemsize // 4)
+    return target.shape
+
+
+def landing(target: Target) -> Sharding | None:
+    """The sharding to send host data to. `finish` takes it from there."""
+    if _needs_conversion(target):
+        return for_computing(target.sharding)
+    return target.sharding
+
+
+def finish(landed: jax.Array, target: Target) -> jax.Array:
+    """The target's array, from host data that was sent to `landing(target)`."""
+    if _needs_conversion(target):
+        return _move(_wrap_keys(landed, target), target, copy=False)
+    return landed
+
+
+def explicit_part(sharding: NamedSharding) -> NamedSharding:
+    """`sharding` with only its splits over Explicit mesh axes. Those are in an array's type."""
     mesh = sharding.mesh.abstract_mesh
-    splits = [
-        tuple(a for a in axes if a in mesh.explicit_axes) for axes in splits_of(sharding.spec)
-    ]
+    splits = []
+    for axes in splits_of(sharding.spec):
+        splits.append(tuple(axis for axis in axes if axis in mesh.explicit_axes))
     return NamedSharding(mesh, spec_of(splits))
 
 
-def with_weak_type(array: Any, weak_type: bool) -> Any:
-    if getattr(array, "weak_type", False) == weak_type:
+def with_weak_type(array: jax.Array, weak_type: bool) -> jax.Array:
+    if is_weak(array) == weak_type:
         return array
     # No function of JAX's makes a weak type of a chosen dtype, but the primitive does.
-    return jax.lax.convert_element_type_p.bind(
+    converted: jax.Array = jax.lax.convert_element_type_p.bind(
         array, new_dtype=array.dtype, weak_type=weak_type, sharding=None
     )
+    return converted
 
 
-def _move(array: Any, target: Target, *, copy: bool) -> Any:
+def is_weak(array: jax.Array) -> bool:
+    # JAX's arrays of PRNG keys lack the attribute.
+    return getattr(array, "weak_type", False)
+
+
+def _is_key(target: Target) -> bool:
+    return traits(target.dtype).kind == "key"
+
+
+def _needs_conversion(target: Target) -> bool:
+    """Whether the device must compute the target's type, which data from the host cannot have."""
+    return target.weak_type or _is_key(target)
+
+
+def _wrap_keys(data: jax.Array, target: Target) -> jax.Array:
+    if _is_key(target):
+        keys: jax.Array = jax.random.wrap_key_data(data, impl=key_impl(target.dtype))
+        return keys
+    return data
+
+
+def _move(array: jax.Array, target: Target, *, copy: bool) -> jax.Array:
+    """Places a JAX array outside a trace."""
     sharding = target.sharding
     with own_settings():
-        is_computed = copy or getattr(array, "weak_type", False) != target.weak_type
-        if is_computed and is_offloaded(array.sharding):
+        needs_computing = copy or is_weak(array) != target.weak_type
+        if needs_computing and is_offloaded(array.sharding):
             sharding = sharding or array.sharding
             array = jax.device_put(array, for_computing(array.sharding))
         array = with_weak_type(array, target.weak_type)
         if copy:
             # `device_put` may alias shards that are in place already, whatever it is asked.
             array = array.copy()
-        is_in_place = sharding is None or (array.committed and array.sharding == sharding)
-        return array if is_in_place else jax.device_put(array, sharding)
+        if sharding is not None and not (array.committed and array.sharding == sharding):
+            array = jax.device_put(array, sharding)
+        return array
 
 
-def _constrain(array: Any, target: Target) -> Any:
-    array, sharding = with_weak_type(array, target.weak_type), target.sharding
-    if missing := target.varying - varying_axes(jax.typeof(array)):
-        array = jax.lax.pcast(array, tuple(sorted(missing)), to="varying")
+def _constrain(array: jax.Array, target: Target) -> jax.Array:
+    """Places a JAX array under a trace."""
+    array = with_weak_type(array, target.weak_type)
+    missing_axes = target.varying - varying_axes(jax.typeof(array))
+    if missing_axes:
+        array = jax.lax.pcast(array, tuple(sorted(missing_axes)), to="varying")
+    sharding = target.sharding
     if isinstance(sharding, NamedSharding):
         if sharding.mesh.explicit_axes:
             array = jax.sharding.reshard(array, explicit_part(sharding))
@@ -94,70 +153,56 @@ def _constrain(array: Any, target: Target) -> Any:
             array = jax.jit(_identity, out_shardings=for_computing(sharding))(array)
         if not is_offloaded(sharding):
             return array
-    return array if sharding is None else jax.device_put(array, sharding)
-
-
-def _identity(array: Any) -> Any:
+    if sharding is not None:
+        array = jax.device_put(array, sharding)
     return array
 
 
-def _upload(array: HostArray, target: Target, *, copy: bool) -> Any:
-    # JAX reads host memory later, or keeps it for good, so it must get memory of its own.
-    own: Any = _copied if copy else np.asarray
-    sharding = landing(target)
+def _identity(array: jax.Array) -> jax.Array:
+    return array
+
+
+def _upload(array: HostArray, target: Target, *, copy: bool) -> jax.Array:
+    def handed_over(part: HostArray) -> HostArray:
+        # JAX reads host memory later, or keeps it for good, so a copy must be made here.
+        return _copied(part) if copy else np.asarray(part)
+
+    def shard_at(index: tuple[slice, ...] | None) -> HostArray:
+        return handed_over(array[index or ...])
+
     if is_tracing():
-        return _constrain(_as_keys(jax.numpy.asarray(own(array)), target), target)
+        constant = jax.numpy.asarray(handed_over(array))
+        return _constrain(_wrap_keys(constant, target), target)
+    sharding, shape = landing(target), host_shape(target)
     if sharding is None:
-        return finish(jax.device_put(own(array)), target)
-    whole = host_shape(target)
-    if array.shape != whole:
-        return finish(jax.make_array_from_process_local_data(sharding, own(array), whole), target)
-    landed = jax.make_array_from_callback(
-        whole, sharding, lambda at: own(array[at or ...]), array.dtype
-    )
+        landed = jax.device_put(handed_over(array))
+    elif array.shape != shape:
+        landed = jax.make_array_from_process_local_data(sharding, handed_over(array), shape)
+    else:
+        landed = jax.make_array_from_callback(shape, sharding, shard_at, array.dtype)
     return finish(landed, target)
 
 
-def host_shape(target: Target) -> tuple[int, ...]:
-    is_key = traits(target.dtype).kind == "key"
-    return (*target.shape, target.dtype.itemsize // 4) if is_key else target.shape
-
-
-def _is_retyped(target: Target) -> bool:
-    """Whether the type is one that no data from the host has."""
-    return target.weak_type or traits(target.dtype).kind == "key"
-
-
-def landing(target: Target) -> Any:
-    """Where data from the host goes first."""
-    return for_computing(target.sharding) if _is_retyped(target) else target.sharding
-
-
-def finish(landed: Any, target: Target) -> Any:
-    """What has landed, with its last touches."""
-    return _move(_as_keys(landed, target), target, copy=False) if _is_retyped(target) else landed
-
-
-def _as_keys(data: Any, target: Target) -> Any:
-    is_key = traits(target.dtype).kind == "key"
-    return jax.random.wrap_key_data(data, impl=key_impl(target.dtype)) if is_key else data
-
-
-def _as_torch(array: HostArray, target: Target, *, copy: bool) -> Any:
+def _as_torch(array: HostArray, target: Target, *, copy: bool) -> torch.Tensor:
     if copy and 0 in array.strides:
-        # What repeats is spread on the device, and not on the way there.
+        # Send only the distinct values of a broadcast array, and repeat them on the device.
         source = to_torch(_unbroadcast(array).copy())
         return source.new_empty(array.shape, device=target.device).copy_(source)
-    is_usable = array.flags.writeable and min(array.strides, default=0) >= 0
-    return to_torch(array if is_usable and not copy else array.copy()).to(target.device)
+    can_share = array.flags.writeable and min(array.strides, default=0) >= 0
+    if copy or not can_share:
+        array = array.copy()
+    return to_torch(array).to(target.device)
 
 
 def _copied(array: HostArray) -> HostArray:
-    # The system hands out zeroed pages for nothing.
-    if array.dtype != STRING and not any(array.strides) and not any(_unbroadcast(array).tobytes()):
+    is_one_number = array.dtype != STRING and not any(array.strides)
+    if is_one_number and not any(_unbroadcast(array).tobytes()):
+        # This writes nothing, since the operating system hands out pages that are zero already.
         return np.zeros(array.shape, array.dtype)
     return array.copy()
 
 
 def _unbroadcast(array: HostArray) -> HostArray:
-    return array[*(slice(None if stride else 1) for stride in array.strides), ...]
+    """A view in which each axis that only repeats its values has size 1."""
+    index = [slice(None) if stride else slice(1) for stride in array.strides]
+    return array[*index, ...]

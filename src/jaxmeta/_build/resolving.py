@@ -1,8 +1,9 @@
-"""From metas to the targets of the arrays to make, with all that cannot be made refused."""
+"""Turning each meta into the `Target` of the array to make, or refusing it."""
 
-import math
+from __future__ import annotations
+
 from types import ModuleType
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, overload
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
@@ -14,11 +15,18 @@ from .._meta.errors import MetaError
 from .._meta.flat import FlatTree
 from .._meta.settings import is_tracing
 from .._meta.symbolic import buildable_shape, varying_here
-from .._meta.tensor import TensorMeta, array_spec
+from .._meta.tensor import TensorMeta, array_spec, known_dtype
+from .._meta.types import DeviceLike
 from .memory import rounded_and_exact
 from .placing import Library, Target
 
+if TYPE_CHECKING:
+    import torch
+
+# What the array is made for: one of the three constructors, or values from elsewhere.
 Verb: TypeAlias = Literal["zeros", "ones", "full", "data"]
+# A `device=` argument. With `xp=torch`, it may be one of PyTorch's devices.
+DeviceOption: TypeAlias = "DeviceLike | torch.device | None"
 _LIBRARIES: dict[str, Library] = {
     "jax": "jax",
     "jax.numpy": "jax",
@@ -29,7 +37,7 @@ _LIBRARIES: dict[str, Library] = {
 _MAX_BYTES = 2**56
 
 
-def library_of(xp: Any) -> Library:
+def library_of(xp: object) -> Library:
     if xp is None:
         return "jax"
     if not isinstance(xp, ModuleType) or xp.__name__ not in _LIBRARIES:
@@ -39,67 +47,74 @@ def library_of(xp: Any) -> Library:
 
 def require_dtype(dtype: DType, verb: Verb, library: Library) -> None:
     """Refuses a dtype that `library` cannot make such an array of."""
-    if dtype is None:
-        raise MetaError("the dtype is unknown; state it with .replace(dtype=...)")
     row = traits(dtype)
-    if library != "jax":
+    if library == "jax":
+        require_buildable(dtype)
+    else:
         convert_dtype(dtype, library)
     if library == "torch" and row.bits < 8:
         raise MetaError(f"PyTorch names {row.name} but cannot fill it")
-    if library == "jax":
-        require_buildable(dtype)
     if row.kind == "key" and verb in ("ones", "full"):
         raise MetaError("PRNG keys cannot be filled, as all would be equal; use jax.random.split")
     if row.kind in ("string", "float0") and verb == "ones":
         raise MetaError(f"{row.name} has no value 1")
 
 
+@overload
+def resolve(flat: FlatTree, verb: Verb, library: Library, device: DeviceOption) -> list[Target]: ...
+@overload
 def resolve(
-    flat: FlatTree, verb: Verb, library: Library, device: Any, *, skip_unsupported: bool = False
-) -> list[Target | None]:
-    """The target for each tensor, or `None` for one that is skipped."""
-    override = placement.find_device(device) if library == "jax" else None
-    is_traced = library == "jax" and is_tracing()
-    fallback = None
-    if library == "jax" and not is_traced and not any(meta.sharding for meta in flat.metas):
-        # A tree that places some leaves describes the others as uncommitted, so they stay so.
-        mesh = jax.sharding.get_mesh()
-        fallback = None if mesh.empty else NamedSharding(mesh, PartitionSpec())
-    if library == "numpy":
+    flat: FlatTree, verb: Verb, library: Library, device: DeviceOption, *, skip_unsupported: bool
+) -> list[Target | None]: ...
+def resolve(
+    flat: FlatTree,
+    verb: Verb,
+    library: Library,
+    device: DeviceOption,
+    *,
+    skip_unsupported: bool = False,
+) -> list[Target] | list[Target | None]:
+    """The target for each tensor, or `None` for one whose dtype is unsupported and skipped."""
+    override = fallback = None
+    is_traced = False
+    if library == "jax":
+        override = placement.find_device(device)
+        is_traced = is_tracing()
+        if not is_traced:
+            fallback = _sharding_for_unplaced(flat)
+    elif library == "numpy":
         _require_host(device)
-    resolved: dict[ArraySpec, Target | None] = {}
 
     def resolve_one(meta: TensorMeta) -> Target | None:
         try:
-            require_dtype(meta.dtype, verb, library)
+            dtype = known_dtype(meta)
+            require_dtype(dtype, verb, library)
         except MetaError:
             if skip_unsupported:
                 return None
             raise
         shape = buildable_shape(meta.storage_shape)
-        nbytes = math.prod(dim or 1 for dim in shape if isinstance(dim, int)) * meta.dtype.itemsize
-        if nbytes > _MAX_BYTES:
-            raise MetaError(f"{meta} spans {rounded_and_exact(nbytes)}: no machine holds that")
+        _require_possible_size(meta, shape, dtype)
         if library == "torch":
-            return Target(shape, meta.dtype, "torch", device=_torch_device(device, meta.sharding))
-        if library == "numpy" or traits(meta.dtype).kind in ("string", "float0"):
-            return Target(shape, meta.dtype, "numpy")
+            return Target(shape, dtype, "torch", device=_torch_device(device, meta.sharding))
+        if library == "numpy" or traits(dtype).kind in ("string", "float0"):
+            return Target(shape, dtype, "numpy")
         sharding = override or meta.sharding or fallback
         if sharding is not None:
-            placement.shard_shape(sharding, meta.storage_shape)
+            placement.shard_shape(sharding, meta.storage_shape)  # refuses an uneven split
             placement.require_whole_values(sharding)
             sharding = _within_trace(sharding, meta) if is_traced else require_real(sharding)
-        return Target(
-            shape, meta.dtype, "jax", sharding, meta.weak_type, varying=varying_here(meta)
-        )
+        return Target(shape, dtype, "jax", sharding, meta.weak_type, varying=varying_here(meta))
 
-    def remembered(_: str, meta: TensorMeta) -> Target | None:
+    targets_by_spec: dict[ArraySpec, Target | None] = {}
+
+    def resolve_once(_: str, meta: TensorMeta) -> Target | None:
         spec = array_spec(meta)
-        if spec not in resolved:
-            resolved[spec] = resolve_one(meta)
-        return resolved[spec]
+        if spec not in targets_by_spec:
+            targets_by_spec[spec] = resolve_one(meta)
+        return targets_by_spec[spec]
 
-    return flat.each(remembered)
+    return flat.each(resolve_once)
 
 
 def require_real(sharding: Sharding) -> Sharding:
@@ -110,45 +125,77 @@ def require_real(sharding: Sharding) -> Sharding:
     return sharding
 
 
+def _sharding_for_unplaced(flat: FlatTree) -> Sharding | None:
+    """Replication over the mesh of `jax.set_mesh`, if there is one and no tensor is placed."""
+    if any(meta.sharding for meta in flat.metas):
+        # A tree that places some leaves describes the others as uncommitted, so they stay so.
+        return None
+    mesh = jax.sharding.get_mesh()
+    return None if mesh.empty else NamedSharding(mesh, PartitionSpec())
+
+
+def _require_possible_size(meta: TensorMeta, shape: tuple[int, ...], dtype: DType) -> None:
+    nbytes = dtype.itemsize
+    for dim in shape:
+        # XLA multiplies the other dims of an empty array too.
+        if isinstance(dim, int) and dim > 0:
+            nbytes *= dim
+    if nbytes > _MAX_BYTES:
+        raise MetaError(f"{meta} spans {rounded_and_exact(nbytes)}: no machine holds that")
+
+
 def _within_trace(sharding: Sharding, meta: TensorMeta) -> Sharding | None:
-    """`sharding`, as code inside `shard_map` may state it."""
-    ambient = jax.sharding.get_abstract_mesh()
-    if not ambient.manual_axes or not isinstance(sharding, NamedSharding):
+    """`sharding` in the form that is allowed inside a `shard_map`, if one is being traced."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.manual_axes or not isinstance(sharding, NamedSharding):
         return sharding
-    used = {axis for axes in placement.splits_of(sharding.spec) for axis in axes}
-    if manual := sorted(used.intersection(ambient.manual_axes)):
+    split_axes: set[str] = set().union(*placement.splits_of(sharding.spec))
+    manual_splits = sorted(split_axes.intersection(mesh.manual_axes))
+    if manual_splits:
+        shard_shape = placement.shard_shape(sharding, meta.shape)
         raise MetaError(
-            f"inside shard_map a meta describes one shard, yet this one is split over {manual}; "
-            f"use .replace(shape={placement.shard_shape(sharding, meta.shape)}, sharding=None)"
+            "inside shard_map a meta describes one shard, yet this one is split over "
+            f"{manual_splits}; use .replace(shape={shard_shape}, sharding=None)"
         )
-    return None if ambient.are_all_axes_manual else placement.remesh(sharding, ambient)
+    if mesh.are_all_axes_manual:
+        return None
+    return placement.remesh(sharding, mesh)
 
 
-def _require_host(device: Any) -> None:
-    name = (
-        device if isinstance(device, str) else placement.platform_of(placement.as_sharding(device))
-    )
-    if device is not None and name not in ("cpu", "cpu:0"):
+def _require_host(device: DeviceOption) -> None:
+    if device is None:
+        return
+    if isinstance(device, str):
+        is_host = device in ("cpu", "cpu:0")
+    else:
+        is_host = placement.platform_of(placement.as_sharding(device)) == "cpu"
+    if not is_host:
         raise MetaError(f"NumPy's arrays live on the host, and cannot go to {device}")
 
 
-def _torch_device(device: Any, sharding: Any) -> Any:
+def _torch_device(device: DeviceOption, meta_sharding: Sharding | None) -> torch.device:
     """PyTorch's device for a `device=` argument or, without one, for a meta's sharding."""
     import torch
 
-    if not isinstance(device, str | torch.device):
-        target = placement.as_sharding(device) or sharding
-        if target is None:
+    if isinstance(device, str | torch.device):
+        name = str(device)
+    else:
+        sharding = placement.as_sharding(device) or meta_sharding
+        if sharding is None:
             return torch.get_default_device()
-        if target.num_devices > 1 or placement.platform_of(target) is None:
-            raise MetaError(
-                'a PyTorch tensor cannot be sharded; choose its place with device="cpu"'
-            )
-        (only,) = target.device_set
-        device = "cpu" if only.platform == "cpu" else f"{only.platform}:{only.local_hardware_id}"
+        name = _name_of_only_device(sharding)
     try:
-        found = torch.device(str(device).lower().replace("gpu", "cuda"))
-        torch.empty(0, device=found)
+        torch_device = torch.device(name.lower().replace("gpu", "cuda"))
+        torch.empty(0, device=torch_device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise MetaError(f"device {str(device)!r} is absent from PyTorch: {error}") from None
-    return found
+        raise MetaError(f"device {name!r} is absent from PyTorch: {error}") from None
+    return torch_device
+
+
+def _name_of_only_device(sharding: Sharding) -> str:
+    if sharding.num_devices > 1 or placement.platform_of(sharding) is None:
+        raise MetaError('a PyTorch tensor cannot be sharded; choose its place with device="cpu"')
+    (device,) = placement.devices_of(sharding)
+    if device.platform == "cpu":
+        return "cpu"
+    return f"{device.platform}:{device.local_hardware_id}"

@@ -16,12 +16,12 @@ from ..._meta.containers import require_no_hidden_tensors
 from ..._meta.dtypes import as_dtype, traits
 from ..._meta.errors import MetaError, locating
 from ..._meta.flat import FlatTree
-from ..._meta.host import as_array, fetch, to_numpy
+from ..._meta.host import HostArray, as_array, fetch, to_numpy
 from ..._meta.paths import flatten_with_paths
 from ..._meta.placement import find_device
 from ..._meta.quant import stored_range
 from ..._meta.shapes import as_shape, format_shape, static
-from ..._meta.tensor import TensorMeta
+from ..._meta.tensor import TensorMeta, known_dtype
 from ..._meta.tree import flat_view, tree_of
 from ..._meta.value import altered, is_value
 from ..casting import cast_checked
@@ -100,7 +100,7 @@ def from_data(
     flat, found = _data_for(flat, data, comparison)
 
     def take(path: str, meta: TensorMeta, given: Any) -> Data:
-        require_dtype(meta.dtype, "data", library)
+        require_dtype(known_dtype(meta), "data", library)
         sharding = (find_device(device) or meta.sharding) if local else None
         if local and sharding is None:
             raise MetaError("local=True needs a sharding, to tell which part this process holds")
@@ -191,15 +191,19 @@ def _deliver(source: Data, target: Any, *, copy: bool | None) -> Any:
     return result
 
 
-def require_stored_range(meta: Any, values: Any) -> None:
-    if (meta.quant.bits or meta.quant.narrow) and values.size:
-        low, high = stored_range(meta.dtype, meta.quant.bits, meta.quant.narrow)
-        values = values.astype(np.int8) if traits(meta.dtype).bits < 8 else values
-        for extreme in (float(to_numpy(x)) for x in (values.min(), values.max())):
-            if not low <= extreme <= high:
-                raise MetaError(
-                    f"the value {extreme:.10g} is outside the stored range, {low} to {high}"
-                )
+def require_stored_range(meta: TensorMeta, values: jax.Array | HostArray) -> None:
+    """Refuses stored values that the dtype holds, but the quantization's `bits` or `narrow` bar."""
+    quant = meta.quant
+    if quant is None or not (quant.bits or quant.narrow) or not values.size:
+        return
+    dtype = known_dtype(meta)
+    low, high = stored_range(dtype, quant.bits, quant.narrow)
+    if traits(dtype).bits < 8:
+        values = values.astype(np.int8)
+    for extreme in (values.min(), values.max()):
+        value = float(to_numpy(extreme))
+        if not low <= value <= high:
+            raise MetaError(f"the value {value:.10g} is outside the stored range, {low} to {high}")
 
 
 def _shares_memory(result: Any, original: Any) -> bool:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import re
 from typing import Any
 
 import numpy as np
@@ -38,11 +37,8 @@ def converted(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -
     values = values[*(slice(None if stride else 1) for stride in values.strides), ...]
     if rule.scale != 1 or rule.offset != 0:
         values = _scaled(values, dtype, rule, is_saving=is_saving)
-    try:
-        return np.broadcast_to(cast_array(values, dtype), repeated.shape)
-    except MetaError as error:
-        # The index is one within this block, which means nothing to the caller.
-        raise MetaError(re.sub(r" at index \[.*?\]", "", str(error))) from None
+    # An index would be one within this block, which means nothing to the caller.
+    return np.broadcast_to(cast_array(values, dtype, with_index=False), repeated.shape)
 
 
 def _scaled(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:
