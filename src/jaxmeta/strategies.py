@@ -13,7 +13,7 @@ from ._meta import dtypes as _dtypes
 from ._meta.errors import MetaError, import_extra
 from ._meta.quant import QuantParams, scale_shape, stored_range
 from ._meta.shapes import Shape, dim_names, has_rank, is_variadic, ranked
-from ._meta.tensor import TensorMeta, is_encoded
+from ._meta.tensor import TensorMeta, is_encoded, known_dtype
 from ._meta.tree import TreeMeta, flat_view, tree_of
 from ._quant.layouts import to_storage
 
