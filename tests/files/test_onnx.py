@@ -174,7 +174,7 @@ def test_any_damaged_byte_reads_or_is_a_read_error(tmp_path):
                 refused += 1
             else:
                 assert jm.from_json(jm.to_json(graph)) == graph
-    assert refused > len(whole)
+    assert len(whole) < refused < 3 * len(whole)
 
 
 def assert_as_listed(tree, listed):
@@ -192,6 +192,7 @@ def test_third_party_files(third_party):
     folder, expected = third_party
     files = {name: entry for name, entry in expected.items() if name.endswith(".onnx")}
     assert len(files) == len(list(folder.glob("onnx/*.onnx"))) > 0
+    scales_checked = 0
     for name, entry in files.items():
         graph = jm.read_graph(folder / name)
         assert_as_listed(graph.inputs, entry["inputs"])
@@ -208,6 +209,8 @@ def test_third_party_files(third_party):
             # One file has a scale of rank 2 and no block size, which describes nothing.
             is_valid = use["scale"] and (np.ndim(use["scale"]) < 2 or "block_size" in use["attrs"])
             assert (quant and quant.scale.tolist()) == (use["scale"] if is_valid else None), name
+            scales_checked += bool(is_valid)
+    assert scales_checked
 
 
 @pytest.mark.parametrize(

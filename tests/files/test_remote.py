@@ -65,7 +65,7 @@ def test_a_part_of_short_rows_takes_few_requests(in_memory, monkeypatch, least_g
         {"b": jm.TensorMeta((4, 6, 1024), "i32")}, "memory://model", rules=rules, subset=True
     )
     assert np.array_equal(part["b"], STORED["b"][..., 1536:2560])
-    assert len(requests) <= 10
+    assert 0 < len(requests) <= 10
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def server(folder, monkeypatch):
 
 def test_only_the_ranges_that_are_needed_are_fetched_side_by_side(server):
     assert list(jm.read(server.url)) == list(STORED)
-    assert sum(server.sent) < 1000
+    assert 0 < sum(server.sent) < 1000
     both = threading.Barrier(2, timeout=20)
     server.fault = lambda content: (both.wait(), (206, content))[1]
     assert_loads(server.url)

@@ -72,6 +72,7 @@ def test_tensors_that_are_open_together_keep_their_own_places(tmp_path, name):
         jm.save(whole, path)
     with contextlib.ExitStack() as stack:
         reads = {x.key: stack.enter_context(x.data.open()) for x in contents_of(path).tensors}
+        assert reads.keys() == whole.keys()
         for start, (key, read) in itertools.product((0, 10_000, 20_000, 5), reads.items()):
             out = np.empty(100, "int32")
             read(((start, start + 100),), out)

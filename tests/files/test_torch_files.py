@@ -105,8 +105,9 @@ def test_quantized_tensors_keep_their_scales(torch, tmp_path, is_zip):
         }
         torch.save(tensors, path := tmp_path / "m.pt", _use_new_zipfile_serialization=is_zip)
     metas = jm.read(path)
-    for key, codes in jm.load(metas, path).items():
-        assert jm.dequantize(metas[key], codes).tolist() == real.tolist()
+    codes = jm.load(metas, path)
+    for key in tensors:
+        assert jm.dequantize(metas[key], codes[key]).tolist() == real.tolist()
 
 
 def test_tensors_without_plain_values_are_described_and_not_loaded(torch, tmp_path):
@@ -208,7 +209,9 @@ def test_third_party_files_load_as_pytorch_reads_them(torch, third_party):
     folder = third_party[0].parent / "checkpoints/torch"
     with pytest.raises(jm.ReadError, match="pickle_protocol"):
         jm.read(refused := folder / "tensor_float32_proto4_zip.pt")
-    for path in set(folder.iterdir()) - {refused}:
+    paths = set(folder.iterdir()) - {refused}
+    assert paths
+    for path in paths:
         saved = torch.load(path, weights_only=True)
         assert not jm.diff(saved, jm.read(path))
         assert not jm.diff(jm.read(path), jm.load(jm.read(path), path, xp=np))

@@ -69,6 +69,7 @@ def test_sizes_are_solved_rightly_or_asked_for(port, data):
     rule = jm.Rule(port.rule.stored, port.rule.model, port.rule.pattern, sizes=given_sizes)
     found = jm.diff(port.model, port.stored, rules=[rule])
     if found:
+        assert given_sizes != set(port.rule.sizes)
         assert "the shapes do not tell the size of" in str(found)
     else:
         assert_same_bits(jm.load(port.model, port.stored, rules=[rule], xp=np), port.model)

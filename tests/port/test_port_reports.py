@@ -19,7 +19,9 @@ def layers(name, *shape, count=30):
 
 def lines_of(model, stored, *rules, **options):
     found = jm.diff(model, stored, rules=[*rules, Rule("unused", None, optional=True)], **options)
-    return [" ".join(line.split()) for line in str(found).splitlines()[1:]]
+    lines = [" ".join(line.split()) for line in str(found).splitlines()[1:]]
+    assert bool(lines) == bool(found), found
+    return lines
 
 
 STACK = Rule("h.{l}.w", "w", "d -> l d")
@@ -167,4 +169,6 @@ def test_diffs_other_options_go_with_rules():
 
 
 def test_a_name_in_a_report_stays_text():
-    assert "\x1b" not in "".join(lines_of({"w": f32(2)}, {"w\x1b[2J": f32(2)}))
+    report = "".join(lines_of({"w": f32(2)}, {"w\x1b[2J": f32(2)}))
+    assert "w\\x1b[2J" in report
+    assert "\x1b" not in report

@@ -219,6 +219,7 @@ def test_saving_streams(tmp_path, auto_mesh):
     finally:
         tracemalloc.stop()
     assert peak < stacked.nbytes / 4
+    assert jm.read(tmp_path).nbytes == stacked.nbytes
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
@@ -226,6 +227,7 @@ def test_a_kill_or_a_failure_at_any_step_leaves_one_whole_checkpoint(run_python,
     counts = json.loads(
         run_python(SCRIPTS / "interrupted_saves.py", tmp_path, JAX_PLATFORMS="none")
     )
+    assert len(counts) == 10
     assert all(found["old"] and found["new"] for found in counts.values())
 
 
