@@ -29,7 +29,7 @@ from ._show.summary import summary
 from ._trace.functions import eval_meta
 from ._trace.jaxprs import trace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Diff",
