@@ -14,7 +14,7 @@ from ._check.report import FIELDS, in_full
 from ._check.values.closeness import as_tolerance
 from ._files.errors import reading
 from ._files.formats.json.writer import to_json
-from ._files.reading import whole_contents
+from ._files.reading import whole_source
 from ._files.source import ReadOptions
 from ._meta.errors import MetaError, printable
 from ._meta.graph import GraphMeta
@@ -102,7 +102,7 @@ def _read(
     path: str, signature: str | None = None, *, needs_graph: bool = False
 ) -> tuple[TreeMeta, GraphMeta | None]:
     with reading(path):
-        contents = whole_contents(
+        contents = whole_source(
             path, ReadOptions(signature, _with_progress, needs_graph=needs_graph)
         )
         graph = contents.structure if isinstance(contents.structure, GraphMeta) else None
@@ -151,7 +151,7 @@ def _diff(options: argparse.Namespace) -> tuple[str, int]:
         raise MetaError("--rtol and --atol go with --values")
     paths, stored = (options.expected, options.found), None
     if options.values:
-        first, second = (whole_contents(x, ReadOptions(None, _with_progress)) for x in paths)
+        first, second = (whole_source(x, ReadOptions(None, _with_progress)) for x in paths)
         stored = StoredValues(first, second, tolerance)
     expected, other = stored.trees if stored else (_read(path)[0] for path in paths)
     if not expected and not other:

@@ -10,7 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmeta as jm
 from jaxmeta.__main__ import main
-from jaxmeta._files.reading import contents_of
+from jaxmeta._files.encodings.registry import derive
+from jaxmeta._files.opening import open_path
 
 gguf = pytest.importorskip("gguf")
 Type = gguf.GGMLQuantizationType
@@ -83,7 +84,7 @@ def test_a_part_may_cut_through_blocks(tmp_path, auto_mesh):
     loaded = jm.load(model, path, rules=rules)["k"]
     assert jax.device_get(loaded).tobytes() == expected.T.astype(ml_dtypes.bfloat16).tobytes()
     part = np.empty((2, 40), "float32")
-    with contents_of(path).tensors[0].data.open() as read:
+    with derive(open_path(path)).tensors[0].data.open() as read:
         read(((1, 3), (30, 70)), part)
     np.testing.assert_array_equal(part, expected[1:3, 30:70])
 

@@ -59,7 +59,11 @@ def hub(tmp_path):
             self.send_response(206 if asked else 200)
             self.send_header("ETag", hashlib.sha256(content).hexdigest())
             self.send_header("X-Repo-Commit", COMMIT)
-            content = content[int(asked[1]) : int(asked[2]) + 1] if asked else content
+            if asked:
+                start, size = int(asked[1]), len(content)
+                content = content[start : int(asked[2]) + 1]
+                last = start + len(content) - 1
+                self.send_header("Content-Range", f"bytes {start}-{last}/{size}")
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
             if self.command == "GET":

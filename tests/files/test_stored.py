@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxmeta as jm
-from jaxmeta._files.reading import contents_of
+from jaxmeta._files.opening import open_path
 from jaxmeta._meta.dtypes import BY_SAFETENSORS
 
 
 def read_part(path, key, box):
-    (entry,) = (entry for entry in contents_of(path).tensors if entry.key == key)
+    (entry,) = (entry for entry in open_path(path).tensors if entry.key == key)
     out = np.empty([stop - start for start, stop in box], entry.meta.dtype)
     with entry.data.open() as read:
         read(box, out)
@@ -71,7 +71,7 @@ def test_tensors_that_are_open_together_keep_their_own_places(tmp_path, name):
     else:
         jm.save(whole, path)
     with contextlib.ExitStack() as stack:
-        reads = {x.key: stack.enter_context(x.data.open()) for x in contents_of(path).tensors}
+        reads = {x.key: stack.enter_context(x.data.open()) for x in open_path(path).tensors}
         assert reads.keys() == whole.keys()
         for start, (key, read) in itertools.product((0, 10_000, 20_000, 5), reads.items()):
             out = np.empty(100, "int32")
@@ -81,7 +81,7 @@ def test_tensors_that_are_open_together_keep_their_own_places(tmp_path, name):
 
 def test_a_file_that_changed_since_its_header_is_refused(tmp_path):
     np.save(tmp_path / "x.npy", np.ones(4))
-    (entry,) = contents_of(tmp_path / "x.npy").tensors
+    (entry,) = open_path(tmp_path / "x.npy").tensors
     np.save(tmp_path / "x.npy", np.zeros(4))
     os.utime(tmp_path / "x.npy", ns=(0, 0))
     with pytest.raises(jm.ReadError, match="x.npy: it changed"), entry.data.open() as read:

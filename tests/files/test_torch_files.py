@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxmeta as jm
 from jaxmeta.__main__ import main
 from jaxmeta._files.formats.leaves import InMemory
-from jaxmeta._files.reading import contents_of
+from jaxmeta._files.opening import open_path
 
 
 def rezip(path, change=lambda name, data: data, compression=zipfile.ZIP_STORED):
@@ -56,7 +56,7 @@ def test_views_and_shared_storage_load_into_shards(torch, tmp_path, monkeypatch,
     assert {key: x.tolist() for key, x in loaded.items()} == {
         key: x.tolist() for key, x in tensors.items()
     }
-    held = {x.key for x in contents_of(path).tensors if isinstance(x.data, InMemory)}
+    held = {x.key for x in open_path(path).tensors if isinstance(x.data, InMemory)}
     assert held == ({"conjugate", "negated"} if "zip" in kind else tensors.keys())
 
 

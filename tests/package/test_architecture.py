@@ -72,8 +72,8 @@ def test_a_format_is_one_function_and_one_entry(tmp_path, monkeypatch):
         lines = (line.split() for line in path.read_text().splitlines())
         return Source([StoredTensor(key, jm.TensorMeta((int(n),), "int8")) for key, n in lines])
 
-    entry = registry.Format("lengths", ("*.len",), read_lengths, in_folder="*.len")
-    for module in ("choosing", "places.local"):
+    entry = registry.Format("lengths", ("*.len",), read_local=read_lengths, counts_in_folder=True)
+    for module in ("choosing", "formats.registry"):
         monkeypatch.setattr(f"jaxmeta._files.{module}.FORMATS", [*registry.FORMATS, entry])
     (tmp_path / "model.len").write_text("h.0.w 3\n")
     for path in (tmp_path / "model.len", tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import Protocol
 
 import numpy as np
 
-from .._meta.errors import ReadError
+from .._meta.errors import ReadError, format_bytes
 from .._meta.host import HostArray
 from .errors import reading
 from .source import RANDOM, Access
+
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class ByteStream(Protocol):
@@ -41,6 +44,9 @@ class File(Protocol):
     @property
     def access(self) -> Access: ...
 
+    def read_start(self, count: int) -> bytes:
+        """Its first bytes, or all if it has fewer. This fetches no more of it than it must."""
+
     def open(self) -> AbstractContextManager[ByteStream]: ...
 
 
@@ -50,7 +56,13 @@ class LocalFile:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self._seen = self.path.stat()
+        if not stat.S_ISREG(self._seen.st_mode):
+            raise ReadError("it is not a regular file")
         self.size = self._seen.st_size
+
+    def read_start(self, count: int) -> bytes:
+        with self.open() as stream:
+            return read_bytes(stream, 0, min(count, self.size))
 
     @contextlib.contextmanager
     def open(self) -> Iterator[io.FileIO]:
@@ -65,6 +77,32 @@ class LocalFile:
             with reading(self.path):
                 how = "shrank" if now.st_size < self._seen.st_size else "changed"
                 raise ReadError(f"it {how} while it was being read")
+
+
+def require_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"a path is a str or a Path, found {type(path).__name__}")
+
+
+def as_local_path(path: str | os.PathLike[str]) -> Path:
+    require_path(path)
+    return Path(os.path.expanduser(path))
+
+
+def require_content(file: File, max_bytes: int | None = None) -> None:
+    """Refuses a file that can hold no model, whatever its format."""
+    if file.size == 0:
+        raise ReadError("the file is empty")
+    if max_bytes is not None and file.size > max_bytes:
+        raise ReadError(
+            f"it has {format_bytes(file.size)}, and the limit is {format_bytes(max_bytes)}"
+        )
+    if file.read_start(len(_LFS_POINTER)) == _LFS_POINTER:
+        raise ReadError("it is a Git LFS pointer, and not the file; run git lfs pull")
+
+
+def require_file(path: Path, max_bytes: int | None = None) -> None:
+    require_content(LocalFile(path), max_bytes)
 
 
 def read_exactly(stream: ByteStream, offset: int, out: HostArray) -> None:

@@ -1,29 +1,47 @@
-"""What reading any file shares."""
+"""The open stage: from a path to the `Source` of the model that is there. No weight is read."""
 
+import dataclasses
+import functools
 import os
-from pathlib import Path
 
-from .._meta.errors import ReadError, format_bytes
+from .._meta.errors import ReadError
+from .choosing import read_folder
+from .errors import reading
+from .file import require_content, require_path
+from .formats.json.schema import MAX_LENGTH
+from .headers import read_model
+from .places.folder import Folder, OutOfReachError
+from .places.registry import locate
+from .source import ReadOptions, Source
 
-_LFS_POINTER = b"version https://git-lfs"
+_NO_OPTIONS = ReadOptions()
 
 
-def as_path(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"a path is a str or a Path, found {type(path).__name__}")
-    return Path(os.path.expanduser(path))
+def open_path(path: str | os.PathLike[str], options: ReadOptions = _NO_OPTIONS) -> Source:
+    require_path(path)
+    address = os.fspath(path)
+    with reading(path):
+        if "\0" in address:
+            raise ReadError("a path cannot hold a null character")
+        folder, name = locate(address)
+        try:
+            if name is None:
+                source = read_folder(folder, options)
+            else:
+                source = read_model(folder, name, options)
+        except OutOfReachError as error:
+            raise ReadError(str(error)) from None
+    read_beside = functools.partial(_read_small_file, folder)
+    return dataclasses.replace(source, address=address, read_beside=read_beside)
 
 
-def require_file(path: Path, limit: int | None = None) -> int:
-    """The size of a file that may hold a model."""
-    size = path.stat().st_size
-    if not path.is_file():
-        raise ReadError("it is not a regular file")
-    if size == 0:
-        raise ReadError("the file is empty")
-    if limit is not None and size > limit:
-        raise ReadError(f"it has {format_bytes(size)}, and the limit is {format_bytes(limit)}")
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ReadError("it is a Git LFS pointer, and not the file; run git lfs pull")
-    return size
+def _read_small_file(folder: Folder, name: str) -> bytes | None:
+    with reading(folder.address_of(name)):
+        if not folder.has(name):
+            return None
+        try:
+            file = folder.file(name)
+        except OutOfReachError as error:
+            raise ReadError(str(error)) from None
+        require_content(file, MAX_LENGTH)
+        return file.read_start(file.size)

@@ -1,25 +1,14 @@
-"""`read` and `read_graph`: from a path to its place, and to the model that is there."""
+"""`read` and `read_graph`: the first two stages of loading, shown as metas."""
 
 import os
-import re
 
-from .._meta.errors import ReadError
+from .._meta.errors import ReadError, unreadable
 from .._meta.graph import GraphMeta
 from .._meta.tree import TreeMeta
-from .choosing import read_folder
 from .encodings.registry import derive
 from .errors import reading
-from .opening import as_path
-from .places import hub, remote
-from .places.folder import Folder, OutOfReachError
-from .places.local import LocalFolder, format_named
-from .shards import read_with_shards
+from .opening import open_path
 from .source import ReadOptions, Source
-
-# `Path` turns the two slashes into one.
-_HUB = re.compile(r"hf://?(.*)", re.DOTALL)
-_HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
-_NO_OPTIONS = ReadOptions()
 
 
 def read(path: str | os.PathLike[str]) -> TreeMeta:
@@ -42,7 +31,7 @@ def read(path: str | os.PathLike[str]) -> TreeMeta:
     h.0.w: int32[2,3]
     """
     with reading(path):
-        return whole_contents(path).tree()
+        return whole_source(path, ReadOptions()).tree()
 
 
 def read_graph(path: str | os.PathLike[str], *, signature: str | None = None) -> GraphMeta:
@@ -65,42 +54,15 @@ def read_graph(path: str | os.PathLike[str], *, signature: str | None = None) ->
     'sin'
     """
     with reading(path):
-        graph = whole_contents(path, ReadOptions(signature, needs_graph=True)).structure
+        graph = whole_source(path, ReadOptions(signature, needs_graph=True)).structure
         if not isinstance(graph, GraphMeta):
             raise ReadError("it holds tensors, and no graph")
     return graph
 
 
-def whole_contents(path: str | os.PathLike[str], options: ReadOptions = _NO_OPTIONS) -> Source:
-    """`contents_of`, if every tensor can be described."""
-    contents = contents_of(path, options)
-    for reason in contents.out_of_reach.values():
-        with reading(path):
-            raise ReadError(reason)
-    return contents
-
-
-def contents_of(path: str | os.PathLike[str], options: ReadOptions = _NO_OPTIONS) -> Source:
-    place, text = as_path(path), os.fspath(path)
-    with reading(path):
-        if "\0" in text:
-            raise ReadError("a path cannot hold a null character")
-        folder: Folder
-        if address := _HUB.fullmatch(text):
-            folder, name = hub.locate(address[1])
-        elif "://" in text:
-            folder, name = remote.locate(text)
-        elif place.is_dir():
-            folder, name = LocalFolder(place), None
-        elif _HUB_NAME.fullmatch(text) and not (place.parent.exists() or format_named(place.name)):
-            raise FileNotFoundError(f"No such file or directory; on the hub, it is hf://{text}")
-        else:
-            folder, name = LocalFolder(place.parent), place.name
-        try:
-            return derive(
-                read_folder(folder, options)
-                if name is None
-                else read_with_shards(folder, name, options)
-            )
-        except OutOfReachError as error:
-            raise ReadError(str(error)) from None
+def whole_source(path: str | os.PathLike[str], options: ReadOptions) -> Source:
+    """The source at a path, if every one of its tensors can be described."""
+    source = derive(open_path(path, options))
+    if source.out_of_reach:
+        raise unreadable(path, next(iter(source.out_of_reach.values())))
+    return source

@@ -53,6 +53,10 @@ class StoredTensor(NamedTuple):
     encoding: str | None = None
 
 
+def _no_file(name: str) -> None:
+    return None
+
+
 @dataclasses.dataclass(frozen=True)
 class Source:
     """The tensors of a checkpoint, or of a tree of arrays.
@@ -62,12 +66,16 @@ class Source:
         structure: The tree or the graph, for a format that has more of one than the keys tell.
         out_of_reach: For each tensor that an index lists in a shard that cannot be fetched now,
             the reason. Such a tensor is among `tensors`, with an unknown shape and dtype.
+        address: The path that the user gave, for messages. Arrays in memory have none.
+        read_beside: Gives the bytes of a small file beside the weights, such as `config.json`, or
+            `None` if there is no such file. An encoding takes its settings from there.
     """
 
     tensors: Sequence[StoredTensor]
     structure: TreeMeta | GraphMeta | None = None
     out_of_reach: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    weight_map: Mapping[str, str] | None = None
+    address: str | None = None
+    read_beside: Callable[[str], bytes | None] = _no_file
 
     @classmethod
     def described(cls, structure: TreeMeta | GraphMeta) -> "Source":

@@ -14,8 +14,9 @@ from .._build.memory import require_room
 from .._build.placing import Library, Target
 from .._build.resolving import library_of, resolve
 from .._build.shards import Assembly, aligned
+from .._files.encodings.registry import derive
 from .._files.errors import reading
-from .._files.reading import contents_of
+from .._files.opening import open_path
 from .._files.source import Source, StoredTensor
 from .._meta.dtypes import traits
 from .._meta.errors import MetaError, ReadError, located, locating
@@ -127,7 +128,7 @@ class _Loader:
     def plan(self, metas: Any, source: Any, rules: Iterable[Rule], *, subset: bool) -> None:
         parsed = parsed_rules(rules)
         if isinstance(source, str | os.PathLike):
-            found = contents_of(source)
+            found = derive(open_path(source))
             entries, out_of_reach = found.tensors, found.out_of_reach
         else:
             entries, out_of_reach = entries_in(source), {}
@@ -199,7 +200,7 @@ class _Loader:
 
     def _jobs(self, wave: list[Part], workers: Workers) -> Iterator[Job]:
         for entry, copies in copies_in(wave):
-            chunks = chunks_of(entry.meta, copies)
+            chunks = chunks_of(entry.meta, copies, entry.data.access.is_remote)
             is_sequential = entry.data.access.is_sequential
             for run in [list(chunks)] if is_sequential else in_batches(entry.meta, chunks):
                 yield functools.partial(self._read_chunks, entry, run, workers)

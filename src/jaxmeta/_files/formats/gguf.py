@@ -18,8 +18,7 @@ from ..._meta.layouts import Blocks
 from ..._meta.placement import Box
 from ..._meta.tensor import TensorMeta
 from ..errors import reading
-from ..file import LocalFile
-from ..opening import require_file
+from ..file import LocalFile, require_file
 from ..raw import RawTensor
 from ..source import Access, ReadBox, ReadOptions, Source, StoredTensor, TensorData
 from .leaves import Unloadable

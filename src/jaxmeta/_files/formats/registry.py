@@ -1,91 +1,143 @@
 """The formats. A folder is read by the first of them that finds something in it."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
+from ..._meta.paths import matches
+from ..file import File
+from ..shards import ShardIndex
 from ..source import ReadOptions, Source
 from . import gguf, msgpack, numpy, safetensors, torch
 from .json import file as json_file
 from .json.schema import MAX_LENGTH
 from .onnx import model as onnx
 from .orbax import folders as orbax
+from .orbax.paths import StorePath
 from .tensorflow import files as tensorflow
 
 _MAX_PROTOBUF_BYTES = 2**31 - 1
 
 
-class Format(NamedTuple):
-    """`names` are globs of a file's name in lower case, which `read_file` then takes.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Format:
+    """How to tell a format's files, and how to read them.
 
-    A folder goes to `read_folder`, which may pass with `None`, or stands for its one model among
-    the files that match `in_folder` and their indexes. One with the `usual_name` comes first. The
-    reader of a format that `reads_its_set` is given just one of a model's numbered files. A file
-    that `may_be_stray` yields to another format's usual name, and is a choice beside another such.
+    Attributes:
+        label: What messages call it.
+        names: Globs for the names of its files, in lower case.
+        is_start: Whether a file whose name tells nothing is of this format, by its first 64 bytes.
+        read_anywhere: Reads a `File`, which may be at any place.
+        read_local: Reads a file on this machine, for a format whose library needs a path.
+        read_folder: Reads a model that is a whole folder, or gives `None` for any other folder.
+        max_bytes: The size past which a file is refused.
+        counts_in_folder: Whether a folder that holds such a file stands for that file.
+        usual_name: The name that wins over a folder's other files of this format.
+        may_be_stray: Whether such files often lie beside a model and are not it, as `stats.npz`.
+        reads_its_set: Whether the reader is given one numbered file, and finds the others itself.
+        companion_folder: A folder beside the file that the reader opens too.
+        has_signatures: Whether the reader takes `ReadOptions.signature`.
     """
 
     label: str
     names: tuple[str, ...] = ()
-    read_file: Callable[[Path, ReadOptions], Source] | None = None
-    in_folder: str | tuple[str, ...] | None = None
+    _: dataclasses.KW_ONLY
+    is_start: Callable[[bytes], bool] | None = None
+    read_anywhere: Callable[[File], Source | ShardIndex] | None = None
+    read_local: Callable[[Path, ReadOptions], Source] | None = None
+    read_folder: Callable[[StorePath, ReadOptions], Source | None] | None = None
+    max_bytes: int | None = None
+    counts_in_folder: bool = False
     usual_name: str | None = None
     may_be_stray: bool = False
     reads_its_set: bool = False
-    read_folder: Callable[[Path, ReadOptions], Source | None] | None = None
-    max_bytes: int | None = None
+    companion_folder: str | None = None
     has_signatures: bool = False
-    # Whether a file whose name tells nothing is of this format, by its first 64 bytes.
-    is_start: Callable[[bytes], bool] | None = None
+
+    def is_name(self, name: str) -> bool:
+        return any(matches(glob, name.lower()) for glob in self.names)
 
 
+SAFETENSORS = Format(
+    "safetensors",
+    ("*.safetensors",),
+    read_anywhere=safetensors.read_file,
+    counts_in_folder=True,
+    usual_name=safetensors.SINGLE,
+)
 FORMATS = [
-    Format(
-        "safetensors",
-        ("*.safetensors",),
-        safetensors.read_file,
-        in_folder="*.safetensors",
-        usual_name=safetensors.SINGLE,
-    ),
+    SAFETENSORS,
     Format("Orbax", read_folder=orbax.read_folder),
     Format(
         "a SavedModel",
         (tensorflow.SAVED_MODEL,),
-        tensorflow.read_saved_model,
-        in_folder=tensorflow.SAVED_MODEL,
+        read_local=tensorflow.read_saved_model,
         read_folder=tensorflow.read_versions,
         max_bytes=_MAX_PROTOBUF_BYTES,
+        counts_in_folder=True,
+        companion_folder="variables",
         has_signatures=True,
     ),
-    Format(".pb", ("*.pb",), tensorflow.read_graph_def, max_bytes=_MAX_PROTOBUF_BYTES),
-    Format(".onnx", ("*.onnx",), onnx.read_file, in_folder="*.onnx", max_bytes=_MAX_PROTOBUF_BYTES),
-    Format(".npy", ("*.npy",), numpy.read_npy),
-    Format(".npz", ("*.npz",), numpy.read_npz, in_folder="*.npz", may_be_stray=True),
-    Format("an index or jaxmeta's JSON", ("*.json",), json_file.read_file, max_bytes=MAX_LENGTH),
+    Format(".pb", ("*.pb",), read_local=tensorflow.read_graph_def, max_bytes=_MAX_PROTOBUF_BYTES),
+    Format(
+        ".onnx",
+        ("*.onnx",),
+        read_local=onnx.read_file,
+        max_bytes=_MAX_PROTOBUF_BYTES,
+        counts_in_folder=True,
+    ),
+    Format(".npy", ("*.npy",), read_local=numpy.read_npy),
+    Format(".npz", ("*.npz",), read_local=numpy.read_npz, counts_in_folder=True, may_be_stray=True),
+    Format(
+        "an index or jaxmeta's JSON",
+        ("*.json",),
+        read_anywhere=json_file.read_file,
+        max_bytes=MAX_LENGTH,
+    ),
     Format(
         "PyTorch",
         ("*.pt", "*.pth", "*.bin", "*.ckpt"),
-        torch.read_file,
-        in_folder=("*.pt", "*.pth", "*.bin", "*.ckpt"),
-        may_be_stray=True,
-        usual_name="pytorch_model.bin",
         is_start=torch.is_start,
+        read_local=torch.read_file,
+        counts_in_folder=True,
+        usual_name="pytorch_model.bin",
+        may_be_stray=True,
     ),
     Format(
         "GGUF",
         ("*.gguf",),
-        gguf.read_file,
-        in_folder="*.gguf",
+        is_start=gguf.is_start,
+        read_local=gguf.read_file,
+        counts_in_folder=True,
         may_be_stray=True,
         reads_its_set=True,
-        is_start=gguf.is_start,
     ),
     Format(
         "Flax msgpack",
         ("*.msgpack",),
-        msgpack.read_file,
-        in_folder="*.msgpack",
+        is_start=msgpack.is_start,
+        read_local=msgpack.read_file,
+        counts_in_folder=True,
         usual_name="flax_model.msgpack",
         may_be_stray=True,
-        is_start=msgpack.is_start,
     ),
 ]
+
+
+def format_named(name: str) -> Format | None:
+    for format in FORMATS:
+        if format.is_name(name):
+            return format
+    return None
+
+
+def format_of(file: Path) -> Format | None:
+    """The format that a file's name tells or, failing that, its first bytes."""
+    if named := format_named(file.name):
+        return named
+    with file.open("rb") as stream:
+        start = stream.read(64)
+    for format in FORMATS:
+        if format.is_start is not None and format.is_start(start):
+            return format
+    return None

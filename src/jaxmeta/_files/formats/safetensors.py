@@ -1,59 +1,118 @@
-"""One file of safetensors."""
+"""One file of safetensors: the length of a header, that header in JSON, and then the tensors."""
 
 import functools
-from pathlib import Path
+import json
+import operator
+from typing import NamedTuple, TypeGuard
 
-from ..._meta.dtypes import BY_SAFETENSORS
+from ..._meta.dtypes import BY_SAFETENSORS, traits
 from ..._meta.errors import ReadError, format_bytes
 from ..._meta.tensor import TensorMeta
 from ..._meta.value import altered
-from ..errors import reading
-from ..file import LocalFile
-from ..opening import require_file
+from ..file import File
 from ..raw import RawTensor
-from ..source import ReadOptions, Source, StoredTensor
+from ..source import Source, StoredTensor
 
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+METADATA_KEY = "__metadata__"
 MAX_HEADER_BYTES = 10**8  # the format's own limit
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+LENGTH_BYTES = 8
 
 
-def read_file(path: Path, _: ReadOptions) -> Source:
-    return Source(entries_in(path))
+class _HeaderEntry(NamedTuple):
+    """`offsets` are the start and the end of a tensor's bytes, counted from the header's end."""
+
+    key: str
+    code: str
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
 
 
-def entries_in(path: Path, shown_as: str | None = None) -> list[StoredTensor]:
-    from safetensors import SafetensorError, safe_open
+def read_file(file: File) -> Source:
+    """The safetensors package opens only local files and gives no offsets, so it is not used."""
+    header = _read_header(file)
+    data_start = LENGTH_BYTES + len(header)
+    tensors = []
+    end = 0
+    for key, code, shape, (start, stop) in _parse_header(header):
+        if start != end or stop < start:
+            raise _wrong(f"{key!r} has the offsets {start} to {stop}, and should start at {end}")
+        end = stop
+        meta, bits = _meta_and_bits(shape, code)
+        data = None
+        # A dtype that is newer than jaxmeta leaves the tensor with a shape, and no values.
+        if meta.dtype is not None:
+            if bits != 8 * (stop - start):
+                raise _wrong(f"{key!r} is {meta}, which does not take its {stop - start:,} bytes")
+            data = RawTensor(file, data_start + start, shape, meta.dtype)
+        tensors.append(StoredTensor(key, altered(meta, name=key), data))
+    if data_start + end != file.size:
+        raise _wrong(f"it calls for {data_start + end:,} bytes, and the file has {file.size:,}")
+    return Source(tensors)
 
-    with reading(shown_as or path):
-        seen, size = LocalFile(path), require_file(path)
-        with path.open("rb") as start:
-            header_size = int.from_bytes(start.read(8), "little")
-        if header_size > min(size - 8, MAX_HEADER_BYTES):
-            raise ReadError(
-                f"it is truncated, or is no safetensors file: its header claims {header_size:,} "
-                f"bytes, the file has {size:,}, and the limit is {format_bytes(MAX_HEADER_BYTES)}"
-            )
-        entries, offset = [], 8 + header_size
-        try:
-            with safe_open(path, "numpy") as file:
-                # The library gives no offsets, but it does refuse a gap between two tensors.
-                for key in file.offset_keys():
-                    part = file.get_slice(key)
-                    shape = tuple(part.get_shape())
-                    meta, nbytes = header_type(shape, part.get_dtype())
-                    data = RawTensor(seen, offset, shape, meta.dtype)
-                    entries.append(StoredTensor(key, altered(meta, name=key), data))
-                    # Nothing can be found behind a tensor whose dtype is newer than jaxmeta.
-                    if meta.dtype is None or offset < 0:
-                        entries[-1], offset, nbytes = entries[-1]._replace(data=None), -1, 0
-                    offset += nbytes
-        except SafetensorError as error:
-            raise ReadError(f"it is truncated, or its header is wrong: {error}") from None
-    return entries
+
+def _read_header(file: File) -> bytes:
+    length = int.from_bytes(file.read_start(LENGTH_BYTES), "little")
+    if length > min(file.size - LENGTH_BYTES, MAX_HEADER_BYTES):
+        raise ReadError(
+            f"it is truncated, or is no safetensors file: its header claims {length:,} "
+            f"bytes, the file has {file.size:,}, and the limit is {format_bytes(MAX_HEADER_BYTES)}"
+        )
+    return file.read_start(LENGTH_BYTES + length)[LENGTH_BYTES:]
+
+
+def _parse_header(header: bytes) -> list[_HeaderEntry]:
+    """The tensors that a header lists, in the order of their bytes."""
+    try:
+        listing = json.loads(header.decode())
+    except (ValueError, RecursionError) as error:
+        raise _wrong(f"it is no JSON: {error}") from None
+    if not isinstance(listing, dict):
+        raise _wrong("it is no JSON object")
+    metadata = listing.pop(METADATA_KEY, None)
+    if metadata is not None and not _is_text_by_key(metadata):
+        raise _wrong(f"its {METADATA_KEY} must map text to text")
+    entries = []
+    for key, fields in listing.items():
+        if not isinstance(fields, dict):
+            raise _wrong(f"the entry for {key!r} is no JSON object")
+        code, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+        if not (isinstance(code, str) and _are_sizes(shape) and _are_sizes(offsets)):
+            raise _wrong(f"{key!r} needs a dtype, and lists of sizes as its shape and data_offsets")
+        if len(offsets) != 2:
+            raise _wrong(f"{key!r} needs two data_offsets, found {len(offsets):,}")
+        entries.append(_HeaderEntry(key, code, tuple(shape), tuple(offsets)))
+    return sorted(entries, key=operator.attrgetter("offsets"))
+
+
+def _is_text_by_key(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(text, str) for text in value.values())
+
+
+def _are_sizes(value: object) -> TypeGuard[list[int]]:
+    if not isinstance(value, list):
+        return False
+    for size in value:  # noqa: SIM110 (this runs twice for each tensor, and `all` is slower)
+        if type(size) is not int or not 0 <= size < 2**64:
+            return False
+    return True
 
 
 @functools.lru_cache(maxsize=4096)
-def header_type(shape: tuple[int, ...], code: str) -> tuple[TensorMeta, int]:
-    """The meta and the bytes of a header's entry."""
+def _meta_and_bits(shape: tuple[int, ...], code: str) -> tuple[TensorMeta, int]:
+    """Most of a model's tensors share a few shapes. An unknown dtype counts no bits."""
     meta = TensorMeta(shape, BY_SAFETENSORS.get(code))
-    return meta, 0 if meta.dtype is None else meta.nbytes
+    if meta.dtype is None or 0 in shape:
+        return meta, 0
+    bits = traits(meta.dtype).bits
+    for size in shape:
+        bits *= size
+        # No file is that long, and multiplying on through a million dims would take minutes.
+        if bits >= 2**67:
+            raise _wrong(f"a tensor of {len(shape):,} dims has more bytes than a file can hold")
+    return meta, bits
+
+
+def _wrong(cause: str) -> ReadError:
+    return ReadError(f"it is truncated, or its header is wrong: {cause:.300}")

@@ -1,11 +1,14 @@
-"""What choosing a model needs to know of a folder, wherever that is."""
+"""`Folder`: what a place must offer. It deals in names and bytes, and knows no format."""
 
-from typing import Any, Protocol
+import abc
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 from ..._meta.errors import ReadError
-from ..source import ReadOptions, Source
+from ..file import File
+from ..formats.orbax.paths import StorePath
 
-# Files that show a folder, or one below it, to be a model that is no single file.
+# Most models are files. Orbax's checkpoints and SavedModels are folders that hold one of these.
 MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "checkpoint", "saved_model.pb")
 
 
@@ -13,27 +16,48 @@ class OutOfReachError(Exception):
     """A file is known to exist, and cannot be fetched now."""
 
 
-class Folder(Protocol):
-    is_remote: bool
+class Folder(abc.ABC):
+    """The four abstract methods are enough to read safetensors, sharded or not.
 
+    A `name` is relative to the folder, and may lead into a folder below it.
+    """
+
+    # Whether a look at a file is a request, so that several are best made at once.
+    is_remote: ClassVar[bool] = True
+
+    @abc.abstractmethod
     def names(self) -> list[str]:
-        """The files right in it, in order, but for hidden ones."""
+        """The sorted names of the files that lie right in it. Hidden files are left out."""
 
-    def has(self, name: str) -> bool:
-        """Whether there is such a file, which may be in a folder below."""
+    @abc.abstractmethod
+    def has(self, name: str) -> bool: ...
 
-    def place(self, name: str) -> Any:
+    @abc.abstractmethod
+    def address_of(self, name: str) -> Path | str:
         """What a message calls one of its files."""
 
-    def read(self, name: str, options: ReadOptions) -> Source: ...
+    @abc.abstractmethod
+    def file(self, name: str) -> File: ...
+
+    def local_path(self, name: str) -> Path:
+        """One of its files on this machine, for a format whose library can open nothing else."""
+        self.file(name)  # If it is not there at all, that is the error to give.
+        raise ReadError("only safetensors and their index are read from a URL; download it")
+
+    def fetch(self, name: str) -> None:  # noqa: B027 (most places have nothing to do)
+        """Puts a file or a folder, if there is one, beside the files that `local_path` gives."""
 
     def marked_folders(self) -> list[str]:
-        """The folders right in it that have one of the `MARKERS`, or whose own folders do."""
+        """The folders right in it that hold one of the `MARKERS`, at the top or one level down."""
+        return []
 
-    def as_path(self) -> Any:
-        """A path for the formats that are whole folders, or `None` if it can be none of those."""
+    def as_path(self) -> StorePath | None:
+        """The folder itself, for a format that is a whole folder, or `None` if it is none."""
+        return None
 
 
-def require_no_signature(options: ReadOptions) -> None:
-    if options.signature is not None:
-        raise ReadError("only a SavedModel has signatures")
+class Location(NamedTuple):
+    """What an address names: the file `name` in a folder or, with no name, the folder itself."""
+
+    folder: Folder
+    name: str | None

@@ -13,6 +13,7 @@ from .waves import Copy
 CHUNK_BYTES = 2**22
 # A shorter gap costs more to skip than to read, and is in the same pages anyway.
 LEAST_GAP_BYTES = 2**12
+LEAST_REMOTE_GAP_BYTES = 2**20
 # Shorter runs are read together and dealt out, even if each could go straight to its place.
 LEAST_DIRECT_BYTES = 2**16
 
@@ -28,7 +29,7 @@ class Chunk(NamedTuple):
         return [stop - start for start, stop in self.box]
 
 
-def chunks_of(meta: TensorMeta, copies: Sequence[Copy]) -> Iterator[Chunk]:
+def chunks_of(meta: TensorMeta, copies: Sequence[Copy], is_remote: bool = False) -> Iterator[Chunk]:
     """In the order of the file. Together they hold each copy once."""
     shape: Any = meta.shape
     whole = tuple([(0, size) for size in shape])
@@ -38,7 +39,7 @@ def chunks_of(meta: TensorMeta, copies: Sequence[Copy]) -> Iterator[Chunk]:
         return
     units = [math.prod(shape[dim + 1 :]) * meta.dtype.itemsize for dim in range(len(shape))]
     spans = [bounding_box(copy.link.stored, copy.block) for copy in copies]
-    needed = _needed(shape, units, copies, spans)
+    needed = _needed(shape, units, copies, spans, is_remote)
     if shape and units[0] * min(span[0][1] - span[0][0] for span in spans) >= LEAST_DIRECT_BYTES:
         edges = sorted({edge for span in spans for edge in span[0]})
         needed[0] = [pair for interval in needed[0] for pair in _cut_at(edges, *interval)]
@@ -74,7 +75,11 @@ def _fill(copies: Sequence[Copy], box: Box) -> bool:
 
 
 def _needed(
-    shape: tuple[int, ...], units: list[int], copies: Sequence[Copy], spans: list[Box]
+    shape: tuple[int, ...],
+    units: list[int],
+    copies: Sequence[Copy],
+    spans: list[Box],
+    is_remote: bool,
 ) -> list[list[tuple[int, int]]]:
     """For each dim, the ranges of it that the copies have, or that lie in short gaps."""
     hull = tuple(
@@ -83,7 +88,7 @@ def _needed(
     is_dense = _fill(copies, hull)
     needed = []
     for dim, (size, unit) in enumerate(zip(shape, units, strict=True)):
-        gap = -(-LEAST_GAP_BYTES // unit)
+        gap = -(-(LEAST_REMOTE_GAP_BYTES if is_remote else LEAST_GAP_BYTES) // unit)
         found = (x for c in copies for x in intervals(c.link.stored.dims[dim], c.block, gap))
         ranges = [hull[dim]] if is_dense else _merged(found, gap)
         if dim and size - hull[dim][1] + hull[dim][0] < gap and volume(hull[:dim]) > 1:

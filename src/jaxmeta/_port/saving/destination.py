@@ -8,10 +8,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..._files.file import as_local_path
 from ..._files.formats.json.parsing import parse_file
 from ..._files.formats.safetensors import INDEX, SINGLE
-from ..._files.opening import as_path
-from ..._files.shards import SAVING, weight_map_of
+from ..._files.shards import SAVING, parse_index
 from ..._meta.errors import ExistsError, MetaError, WriteError, printable
 from .layout import File, index_of
 
@@ -22,7 +22,7 @@ class Destination:
     """A file or a folder. New files are written in a hidden folder within it, or beside it."""
 
     def __init__(self, path: str | os.PathLike[str], *, overwrite: bool) -> None:
-        place = as_path(path)
+        place = as_local_path(path)
         if re.match(r"\w\w+:/", os.fspath(path)) or "\0" in str(place) or not os.fspath(path):
             raise MetaError(f"save writes to a local file or folder, found {os.fspath(path)!r}")
         self.path, self.overwrite = place.absolute(), overwrite
@@ -115,7 +115,7 @@ class Destination:
 
     def _listed(self) -> set[str]:
         try:
-            shards = weight_map_of(parse_file(self.folder / INDEX)).values()
+            shards = parse_index(parse_file(self.folder / INDEX)).shards
         except (OSError, MetaError):  # With no sound index, shards are known by their names.
             return set()
         return {shard for shard in shards if shard.endswith(".safetensors")}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from ...._meta.errors import ReadError, format_bytes
-from ...opening import require_file
+from ...file import require_file
 from .schema import MAX_LENGTH, MAX_NESTING
 
 T = TypeVar("T")

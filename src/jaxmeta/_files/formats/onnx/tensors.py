@@ -14,8 +14,7 @@ from ...._meta.errors import ReadError
 from ...._meta.host import HostArray
 from ...._meta.tensor import TensorMeta
 from ...errors import reading
-from ...file import LocalFile
-from ...opening import require_file
+from ...file import LocalFile, require_file
 from ...source import TensorData
 from ..protos.skimming import Schema, Skimmed
 from ..protos.values import Decoded, Located, is_loadable

@@ -13,7 +13,7 @@ from ...._meta.placement import spec_of
 from ...._meta.spellings import stored_box_key
 from ...._meta.tensor import TensorMeta
 from ...errors import reading
-from ...opening import require_file
+from ...file import require_file
 from ...source import StoredTensor
 from ..json.parsing import parse_json
 from ..json.schema import MAX_LENGTH, MAX_NESTING

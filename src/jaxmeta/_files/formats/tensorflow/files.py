@@ -6,7 +6,7 @@ from typing import Any
 from ...._meta.errors import ReadError, import_extra, suggestions
 from ...._meta.graph import GraphMeta
 from ...errors import reading
-from ...opening import require_file
+from ...file import require_file
 from ...source import ReadOptions, Source
 from ..protos.skimming import Skimmed
 from .constants import SCHEMA, Constants, is_weight

@@ -9,8 +9,7 @@ from typing import Any
 from ...._meta.errors import ReadError
 from ...._meta.host import HostArray
 from ...errors import reading
-from ...file import LocalFile
-from ...opening import require_file
+from ...file import LocalFile, require_file
 from ...source import StoredTensor
 from ..protos.values import Decoded, is_loadable
 from .constants import plain_array
