@@ -131,6 +131,7 @@ def test_strict_sees_whatever_is_traced_again(auto_mesh, explicit_mesh):
     ]
     arrays = [host, jnp.zeros(8), jnp.full(8, 0.0), jax.new_ref(jnp.zeros(8))]
     arrays += [jax.device_put(host, place) for place in places]
+    retraced = 0
     for first, second in itertools.product(arrays, repeat=2):
         traces = []
         step = jax.jit(lambda _, traces=traces: traces.append(1))
@@ -139,6 +140,8 @@ def test_strict_sees_whatever_is_traced_again(auto_mesh, explicit_mesh):
         found = jm.diff(first, second, strict=True)
         if len(traces) == 2 or first is second:
             assert bool(found) == (len(traces) == 2), (first, second)
+        retraced += len(traces) == 2
+    assert retraced > len(arrays)
     assert not jm.diff(host, arrays[1], strict=True)
 
 

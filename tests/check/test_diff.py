@@ -182,9 +182,11 @@ def test_bad_arguments_are_named():
 
 
 def test_control_characters_in_paths_stay_text():
-    assert "\x1b" not in str(
+    report = str(
         jm.diff({"\x1b[2J": meta("n"), "z": meta("n")}, {"\x1b[2J": np.ones(1), "z": meta(2)})
     )
+    assert "\\x1b[2J" in report
+    assert "\x1b" not in report
 
 
 def test_tensors_in_what_is_no_pytree_are_never_passed_over():

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import jaxmeta as jm
@@ -65,7 +65,7 @@ def test_binding_agrees_with_pythons_arithmetic(text, a, b):
     try:
         expected = eval(text, {"a": a, "b": b})
     except ZeroDivisionError:
-        return
+        reject()
     meta = jm.TensorMeta(("a", "b", f"{text} + 10000000"), "float32")
     assert meta.replace(shape=meta.shape) == meta
     assert meta.bind(a=a, b=b).shape[2] == expected + 10000000

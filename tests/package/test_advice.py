@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 import re
 
 import jax
@@ -16,30 +15,50 @@ from jaxmeta import TensorMeta as T
 DTYPES = ["bool", "int4", "int32", "int64", "bfloat16", "float8_e5m2", "float64", "complex64"]
 
 
-def follow_cast(meta, array):
+def follow_cast(meta, array, **libraries):
+    """Runs the cast that `diff` advises, which must leave no difference."""
     report = str(jm.diff(meta, array))
-    if call := re.search(r"cast it with (.*)\)$", report):
-        assert not jm.diff(meta, eval(f"array{call[1]}", {"array": array, **LIBRARIES})), report
-    elif ".canonical()" in report:
-        assert not jm.diff(meta.canonical(), array.astype(meta.canonical().dtype))
-    return report
+    call = re.search(r"cast it with (.*)\)$", report)
+    assert call, report
+    assert not jm.diff(meta, eval(f"array{call[1]}", {"array": array, **libraries})), report
 
 
-LIBRARIES = {}
+def assert_no_advice(meta, array):
+    report = str(jm.diff(meta, array))
+    assert report.endswith(f"found {jm.describe(array).dtype}"), report
 
 
+@pytest.mark.parametrize("held", ["int4", "int32", "float8_e5m2"])
 @pytest.mark.parametrize("xp", [np, jnp])
-def test_a_cast(xp):
-    for wanted, held in itertools.product([*DTYPES, "float6_e2m3fn", "string"], DTYPES[1:6:2]):
-        follow_cast(T((), wanted), jm.zeros(T((), held).canonical(), xp=xp))
-    assert ("astype" in follow_cast(T((), "int64"), xp.zeros((), "int32"))) == (xp is np)
-    assert "key_data" in follow_cast(np.uint32(0), jax.random.key(0))
+def test_a_cast(xp, held):
+    array = jm.zeros(T((), held), xp=xp)
+    for wanted in [*DTYPES, "float6_e2m3fn", "string"]:
+        meta = T((), wanted)
+        if wanted == held:
+            assert not jm.diff(meta, array)
+        elif wanted == "string" or (xp is jnp and wanted == "float6_e2m3fn"):
+            assert_no_advice(meta, array)
+        elif xp is jnp and wanted in ("int64", "float64"):
+            report = str(jm.diff(meta, array))
+            assert ".canonical()" in report
+            assert "astype" not in report
+            assert not jm.diff(meta.canonical(), array.astype(meta.canonical().dtype))
+        else:
+            follow_cast(meta, array)
 
 
-def test_a_cast_in_pytorch(torch, monkeypatch):
-    monkeypatch.setitem(LIBRARIES, "torch", torch)
-    reports = [follow_cast(T((), wanted), torch.zeros(())) for wanted in [*DTYPES, "float8_e3m4"]]
-    assert sum(".to(" in report for report in reports) == len(DTYPES) - 1
+def test_a_keys_data():
+    key = jax.random.key(0)
+    assert "jax.random.key_data" in str(jm.diff(np.uint32(0), key))
+    assert not jm.diff(T(None, "uint32"), jax.random.key_data(key))
+
+
+def test_a_cast_in_pytorch(torch):
+    for wanted in DTYPES:
+        if wanted != "int4":
+            follow_cast(T((), wanted), torch.zeros(()), torch=torch)
+    for wanted in ("int4", "float8_e3m4"):
+        assert_no_advice(T((), wanted), torch.zeros(()))
 
 
 def test_a_strong_type():

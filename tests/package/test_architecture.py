@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,14 @@ def test_imports_point_toward_the_values():
     for module in (module for module in TREES if len(module) > 1):
         room = module[0]
         assert {other[0] for other in imports_of(module)} <= ROOMS[room] | {room, "_meta"}, module
+
+
+def test_the_source_imports_itself_only_by_relative_imports():
+    # The two tests above follow no others.
+    for module, tree in TREES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not re.match(r"(from|import) jaxmeta\b", ast.unparse(node)), module
 
 
 def test_only_public_jax_is_used():

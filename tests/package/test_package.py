@@ -18,7 +18,8 @@ from helpers.paths import ROOT
 import jaxmeta as jm
 from jaxmeta import strategies
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
@@ -75,19 +76,30 @@ def test_a_docstring_explains_the_arguments_and_has_an_example(name, tmp_path, m
     run_examples(test)
 
 
+def links_in(text):
+    return re.findall(r"\]\((?!https:)([^)#]+)", text)
+
+
+def test_the_readme_links_to_every_page_of_the_manual():
+    linked = links_in((ROOT / "README.md").read_text(encoding="utf-8"))
+    assert {f"docs/{page.name}" for page in MANUAL} <= set(linked)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_examples_and_links(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text(encoding="utf-8")
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
+    for target in links_in(text):
         assert (page.parent / target).exists(), target
     blocks = re.findall(r"```(?:python|pycon)\n(.*?)```", text, re.DOTALL)
     assert all(block.startswith(">>> ") for block in blocks)
     if "from flax import nnx" in text:
         import_nnx()
-    run_examples(
-        doctest.DocTestParser().get_doctest("\n".join(blocks), {}, page.name, str(page), 0)
-    )
+    test = doctest.DocTestParser().get_doctest("\n".join(blocks), {}, page.name, str(page), 0)
+    # An example in any other kind of block would not be run. The reference's run as docstrings.
+    prompts = re.findall(r"^>>> ", text, re.MULTILINE)
+    assert len(test.examples) == (0 if page.name == "reference.md" else len(prompts))
+    run_examples(test)
 
 
 def test_the_reference_is_what_the_docstrings_say():
