@@ -355,7 +355,7 @@ def test_third_party_files(third_party):
 
 def test_an_unknown_dtype_is_not_chosen_among_several():
     stored = {"h.0": np.ones(1, "float16"), "h.1": np.ones(1, "float32")}
-    with pytest.raises(jm.MismatchError, match="its sources differ in dtype"):
+    with pytest.raises(jm.MismatchError, match="its stored tensors differ in dtype"):
         jm.load(
             {"w": jm.TensorMeta((2, 1), None)}, stored, rules=[jm.Rule("h.{l}", "w", "d -> l d")]
         )

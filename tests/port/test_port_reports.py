@@ -84,7 +84,7 @@ def test_a_layer_too_many_on_either_side():
     assert "such as h/3" in lines_of({"h": [f32(2)] * 3}, {"w": f32(4, 2)}, unstack)[0]
     assert not lines_of({"h": [f32(2)] * 3}, {"w": f32(4, 2)}, unstack, subset=True)
     assert lines_of({"h": [f32(2)] * 5}, {"w": f32(4, 2)}, unstack, subset=True) == [
-        "h/4 missing l only counts to 3 in w"
+        "h/4 missing {l} is out of range, as it only goes up to 3 in w"
     ]
 
 

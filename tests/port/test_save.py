@@ -125,11 +125,11 @@ def test_a_dtype_that_safetensors_lacks_is_refused_with_a_fix_that_works(tmp_pat
         ({"w": jm.describe(W)}, {}, "w: save takes arrays"),
         ({"w": np.array(["text"])}, {}, "only numbers"),
         ({"a.b": W, "a": {"b": -W}}, {}, "diverged"),
-        ({"a": W, "b": W.T}, {"rules": [Rule("a", "b")]}, "both for a"),
+        ({"a": W, "b": W.T}, {"rules": [Rule("a", "b")]}, "both named a"),
         (
             {"a": W, "b": W.astype("f2")},
             {"rules": [Rule("w", ["a", "b"], "(x + x) y -> x y")]},
-            "both for w",
+            "both named w",
         ),
         ({"a": W}, {"rules": [Rule("w", ["a", "b"], "(x + x) y -> x y")]}, "such as b"),
         ({"h": {0: W, 2: W}}, {"rules": [Rule("w", "h/{l}", "l ... -> ...")]}, "such as h/1"),

@@ -1,109 +1,157 @@
-"""The stored tensors, found by a rule's names."""
+"""`Catalog`: the stored tensors, indexed so that a rule's names find them quickly."""
 
 import bisect
-import collections
 import functools
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from ..._files.source import StoredTensor
+from ..._meta.expressions import Polynomial
 from ..rules.rule import ParsedRule
-from ..rules.templates import Slot, as_path
+from ..rules.templates import Placeholder, VariableValues, as_path
 
-MAX_NAMES = 10**6
-_LEADING_ZEROS = re.compile(r"(?<![0-9])0[0-9]")
+MAX_STACKED = 10**6
+_LEADING_ZERO = re.compile(r"(?<![0-9])0[0-9]")
+
+# What a name's placeholders matched in a path. By `h.{l}.{x}`, the path `h/07/w` has `(7, "w")`.
+_Captures: TypeAlias = tuple[str | int, ...]
+# A rule, and which of its listed stored names.
+_StoredName: TypeAlias = tuple[ParsedRule, int]
 
 
 class Catalog:
-    """Stored tensors by path. A path has several if their keys differ only in dots and slashes."""
+    """Stored tensors by path. A path has several if their keys differ only in dots and slashes.
 
-    def __init__(self, entries: Iterable[StoredTensor]) -> None:
-        self.by_path: dict[str, list[StoredTensor]] = collections.defaultdict(list)
-        for entry in entries:
-            self.by_path[as_path(entry.key)].append(entry)
-        self._aliases: dict[tuple[ParsedRule, int], dict[str, list[StoredTensor]]] = {}
-        self._rows: dict[tuple[ParsedRule, int], dict[tuple[Any, ...], list[tuple[Any, ...]]]] = {}
+    `carried` always gives the values of the variables that are in both of a rule's names, and so
+    picks one use of that rule.
+    """
 
-    def find(self, rule: ParsedRule, slot: int, name: str) -> list[StoredTensor]:
-        """The tensors that one of a rule's names stands for. Its numbers may have leading zeros."""
-        found = self.by_path.get(as_path(name), [])
-        if not rule.numbers or not self._padded_paths:
-            return found
-        if (rule, slot) not in self._aliases:
-            aliases = self._aliases[rule, slot] = collections.defaultdict(list)
-            literals = rule.stored[slot].literals
-            for path, row in self._matches(rule, slot, self._padded_paths):
-                plain = as_path(_joined(literals, row))
-                aliases[plain] += self.by_path[path] if plain != path else []
-        return found + self._aliases[rule, slot].get(as_path(name), [])
+    def __init__(self, tensors: Iterable[StoredTensor]) -> None:
+        self.by_path: dict[str, list[StoredTensor]] = {}
+        for tensor in tensors:
+            self.by_path.setdefault(as_path(tensor.key), []).append(tensor)
+        # Each of these takes a pass over the paths, so it is made once for a name, when needed.
+        self._zero_padded: dict[_StoredName, dict[str, list[StoredTensor]]] = {}
+        self._stacks: dict[_StoredName, dict[_Captures, list[_Captures]]] = {}
+
+    def find(self, rule: ParsedRule, listed: int, name: str) -> list[StoredTensor]:
+        """The tensors for a filled-in name. If `{l}` gave `h.7`, that also finds `h.07`."""
+        path = as_path(name)
+        tensors = self.by_path.get(path, [])
+        if not rule.variables.numbers or not self._paths_with_leading_zeros:
+            return tensors
+        if (rule, listed) not in self._zero_padded:
+            self._zero_padded[rule, listed] = self._index_zero_padded(rule, listed)
+        return tensors + self._zero_padded[rule, listed].get(path, [])
 
     def has_any(self, rule: ParsedRule, carried: Mapping[str, str]) -> bool:
-        """Whether any of the tensors that the rule names is there."""
-        if not rule.stacked:
-            names = enumerate(template.filled(carried) for template in rule.stored)
-            return any(self.find(rule, slot, name) for slot, name in names)
-        if not any(self._rows_for(rule, slot, carried) for slot in range(len(rule.stored))):
+        """Whether any tensor of this use of a rule is stored."""
+        if next(self.tensors_named(rule, carried), None) is None:
             return False
-        return all(self.count(rule, carried, name, ()) != 0 for name in rule.stacked)
+        # `h.{l + 3}` matches `h.0` as text, but no value of `l` gives that name.
+        return all(self.count(rule, carried, name, ()) != 0 for name in rule.variables.stacked)
 
-    def keys_matching(self, rule: ParsedRule, carried: Mapping[str, str]) -> Iterable[str]:
-        """The keys of all that the rule names, however far its stacked variables count."""
-        for slot, template in enumerate(rule.stored):
-            names = [template.filled(carried)] if not rule.stacked else []
-            for row in self._rows_for(rule, slot, carried) if rule.stacked else ():
-                names.append(_joined(template.literals, row))
-            yield from (entry.key for name in names for entry in self.find(rule, slot, name))
+    def tensors_named(self, rule: ParsedRule, carried: Mapping[str, str]) -> Iterator[StoredTensor]:
+        """All that this use of a rule could take, however far its stacked variables count."""
+        for listed, template in enumerate(rule.stored):
+            if rule.variables.stacked:
+                for captures in self._stack(rule, listed, carried):
+                    yield from self.find(rule, listed, template.joined(captures))
+            else:
+                yield from self.find(rule, listed, template.filled(carried))
 
     def count(
-        self, rule: ParsedRule, carried: Mapping[str, str], variable: str, known: Iterable[str]
+        self, rule: ParsedRule, carried: Mapping[str, str], variable: str, counted: Iterable[str]
     ) -> int | None:
-        """How far a stacked variable must count to reach the last tensor, if that can be told."""
-        values = {**dict.fromkeys(known, 0), **carried}
+        """How many values a stacked variable needs to reach the last tensor, if that can be told.
+
+        The `counted` variables are taken to be 0.
+        """
+        values: VariableValues = {**dict.fromkeys(counted, 0), **carried}
         counts = []
-        for index, template in enumerate(rule.stored):
-            rows = self._rows_for(rule, index, carried)
-            for place, slot in enumerate(template.slots):
-                if variable in slot.names and slot.names - {variable} <= values.keys():
-                    last = max((row[place] for row in rows), default=-1)
-                    counts.append(_count_up_to(last, slot, variable, values))
-        return max((count for count in counts if count is not None), default=None)
+        for listed, template in enumerate(rule.stored):
+            stack = self._stack(rule, listed, carried)
+            for column, placeholder in enumerate(template.placeholders):
+                if placeholder.variables - values.keys() != {variable}:
+                    continue
+                largest = max((int(captures[column]) for captures in stack), default=-1)
+                count = _count_up_to(largest, placeholder, variable, values)
+                if count is not None:
+                    counts.append(count)
+        return max(counts, default=None)
+
+    def left_out_by(self, rule: ParsedRule) -> list[str]:
+        """The paths that a `Rule(glob, None)` matches."""
+        paths: list[str] = []
+        for listed, template in enumerate(rule.stored):
+            if not set(template.text).isdisjoint("*?[{"):
+                paths += filter(rule.stored_regexes[listed].fullmatch, self.by_path)
+            elif as_path(template.text) in self.by_path:
+                paths.append(as_path(template.text))
+        return paths
 
     @functools.cached_property
-    def _padded_paths(self) -> list[str]:
-        return list(filter(_LEADING_ZEROS.search, self.by_path))
+    def _paths_with_leading_zeros(self) -> list[str]:
+        return list(filter(_LEADING_ZERO.search, self.by_path))
 
-    def _matches(
-        self, rule: ParsedRule, slot: int, paths: Iterable[str]
-    ) -> Iterable[tuple[str, Any]]:
-        """Each path that a name matches, with the values of its slots."""
-        kinds = [_kind_of(rule, x) for x in rule.stored[slot].slots]
-        for match in filter(None, map(rule.stored_regexes[slot].fullmatch, paths)):
-            yield match[0], tuple(kind(x) for kind, x in zip(kinds, match.groups(), strict=True))
+    def _index_zero_padded(self, rule: ParsedRule, listed: int) -> dict[str, list[StoredTensor]]:
+        """The tensors whose numbers have leading zeros, by their paths without those."""
+        tensors: dict[str, list[StoredTensor]] = {}
+        for path, captures in _matches(rule, listed, self._paths_with_leading_zeros):
+            plain_path = as_path(rule.stored[listed].joined(captures))
+            if plain_path != path:
+                tensors.setdefault(plain_path, []).extend(self.by_path[path])
+        return tensors
 
-    def _rows_for(self, rule: ParsedRule, slot: int, carried: Mapping[str, str]) -> list[Any]:
-        slots = rule.stored[slot].slots
-        fixed = [place for place, x in enumerate(slots) if x.names.isdisjoint(rule.stacked)]
-        if (rule, slot) not in self._rows:
-            rows = self._rows[rule, slot] = collections.defaultdict(list)
-            for _, row in self._matches(rule, slot, self.by_path):
-                rows[tuple(row[place] for place in fixed)].append(row)
-        key = (_kind_of(rule, slots[at])(as_path(str(slots[at].value(carried)))) for at in fixed)
-        return self._rows[rule, slot].get(tuple(key), [])
+    def _stack(self, rule: ParsedRule, listed: int, carried: Mapping[str, str]) -> list[_Captures]:
+        """The captures of each path that a name matches with these carried values."""
+        unvarying_columns = []
+        wanted = []
+        for column, placeholder in enumerate(rule.stored[listed].placeholders):
+            if placeholder.variables.isdisjoint(rule.variables.stacked):
+                unvarying_columns.append(column)
+                text = as_path(str(placeholder.value(carried)))
+                wanted.append(int(text) if placeholder.is_numeric(rule.variables.numbers) else text)
+        if (rule, listed) not in self._stacks:
+            stacks: dict[_Captures, list[_Captures]] = {}
+            for _, captures in _matches(rule, listed, self.by_path):
+                unvarying = tuple(map(captures.__getitem__, unvarying_columns))
+                stacks.setdefault(unvarying, []).append(captures)
+            self._stacks[rule, listed] = stacks
+        return self._stacks[rule, listed].get(tuple(wanted), [])
 
 
-def _joined(literals: list[str], values: Iterable[Any]) -> str:
-    return "".join(f"{text}{value}" for text, value in zip(literals, [*values, ""], strict=True))
+def _matches(
+    rule: ParsedRule, listed: int, paths: Iterable[str]
+) -> Iterator[tuple[str, _Captures]]:
+    """Each path that one of a rule's stored names matches, with its captures."""
+    placeholders = rule.stored[listed].placeholders
+    are_numeric = [placeholder.is_numeric(rule.variables.numbers) for placeholder in placeholders]
+    regex = rule.stored_regexes[listed]
+    for path in paths:
+        match = regex.fullmatch(path)
+        if match:
+            yield path, _captures(match.groups(), are_numeric)
 
 
-def _kind_of(rule: ParsedRule, slot: Slot) -> Any:
-    return int if slot.expression or not slot.names.isdisjoint(rule.numbers) else str
+def _captures(texts: Sequence[str], are_numeric: Sequence[bool]) -> _Captures:
+    captures = []
+    for text, is_numeric in zip(texts, are_numeric, strict=True):
+        captures.append(int(text) if is_numeric else text)
+    return tuple(captures)
 
 
-def _count_up_to(last: int, slot: Slot, variable: str, values: dict[str, Any]) -> int | None:
-    def at(index: int) -> int:
-        return int(slot.value({**values, variable: index}))
+def _count_up_to(
+    largest: int, placeholder: Placeholder, variable: str, values: VariableValues
+) -> int | None:
+    """For how many values of `variable` a placeholder is at most `largest`, if it rises with it."""
 
-    if slot.expression and not (slot.expression.never_falls and at(MAX_NAMES) > at(0)):
-        return None
-    return bisect.bisect_right(range(MAX_NAMES + 1), last, key=at)
+    def value_at(index: int) -> int:
+        return int(placeholder.value({**values, variable: index}))
+
+    if isinstance(placeholder.content, Polynomial):
+        rises = placeholder.content.never_falls and value_at(MAX_STACKED) > value_at(0)
+        if not rises:
+            return None
+    return bisect.bisect_right(range(MAX_STACKED + 1), largest, key=value_at)

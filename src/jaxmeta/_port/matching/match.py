@@ -1,38 +1,46 @@
-"""The one comparison behind `load`, `save` and `diff(rules=)`."""
+"""`Match`: which stored tensors fill which of a model's, for `load`, `save` and `diff(rules=)`.
+
+Each of the model's tensors is given to a rule (`assignment.py`). Each use of a rule then finds its
+stored tensors and its sizes (`sizing.py`). Last come the dtypes (`dtypes.py`), and whatever has no
+partner (`leftovers.py`). No step raises for a mismatch, so that one report can list them all.
+"""
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
-from ..._check.report import Diff, Mismatch
+from ..._check.report import Diff
 from ..._files.source import Source, StoredTensor
-from ..._meta.dtypes import DType, dtype_name, traits
-from ..._meta.errors import MismatchError, suggestions
+from ..._meta.errors import MismatchError
 from ..._meta.flat import FlatTree
 from ..._meta.tensor import TensorMeta
 from ..._meta.tree import collision
 from ..._meta.value import altered
 from ..rules.fitting import Fit
-from ..rules.rule import ParsedRule
+from ..rules.rule import NameIndex, ParsedRule
 from ..rules.templates import as_path
+from .assignment import PendingUse, assign_rules
 from .catalog import Catalog
-from .dtypes import as_stored
-from .faults import Fault, as_glob, report
-from .groups import Assignment, Group, NameIndex
-from .sizing import Sizer
+from .dtypes import as_stored, cast_faults, conflict_faults, final_dtype
+from .faults import Fault, report
+from .leftovers import (
+    extra_tensor_fault,
+    idle_rule_faults,
+    left_out_by,
+    out_of_range_faults,
+    unused_part_faults,
+)
+from .sizing import size_uses
 
 __all__ = ["Match", "NameIndex", "RuleUse", "match_for_loading", "match_for_saving"]
-
-_MOVABLE = ("bool", "int", "float", "complex")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class RuleUse:
-    """One use of a rule: the tensors on both sides that agree in the variables that it carries.
+    """The tensors that a rule relates for one value of the variables that are in both its names.
 
-    `model` gives positions among the model's tensors.
+    `Rule("h.{l}.{x}", "{x}", "d -> l d")` has one use for x="w", with `h.0.w`, `h.1.w` and so on
+    as `stored`, and the position of `w` among the model's tensors as `model`.
     """
 
     rule: ParsedRule
@@ -52,7 +60,7 @@ class Match:
             `None` if it is left out.
         faults: Everything that does not fit.
         unused: The stored tensors that no use of a rule names.
-        named: What `tensors` gives.
+        named: The stored tensors of every use, sized or not. A tied one appears several times.
     """
 
     model: FlatTree
@@ -86,7 +94,8 @@ class Match:
 def match_for_loading(
     model: FlatTree, source: Source, rules: Sequence[ParsedRule], *, subset: bool
 ) -> Match:
-    return _Matcher(model, source.tensors, rules, subset=subset).result()
+    """With `subset`, stored tensors and parts of them may go unused."""
+    return _match(model, source, rules, model.paths, (), subset=subset, is_saving=False)
 
 
 def match_for_saving(
@@ -97,201 +106,105 @@ def match_for_saving(
     own_keys: Sequence[str],
     empty_paths: Sequence[str],
 ) -> Match:
-    tensors = None if like is None else like.tensors
-    matcher = _Matcher(model, tensors, rules, own_keys=own_keys, empty_paths=empty_paths)
-    # Two spellings of one name are one tensor, as they are to `load`.
+    """The stored tensors are `like`'s. Without it, they are made up from the model and the rules.
+
+    Args:
+        own_keys: For each of the model's tensors, its stored name if no rule matches it.
+        empty_paths: Where the model holds `None`. `load` gives that for what a rule leaves out, and
+            such a rule must not count as idle when the result is saved.
+    """
+    return _match(model, like, rules, own_keys, empty_paths, subset=False, is_saving=True)
+
+
+def _match(
+    model: FlatTree,
+    source: Source | None,
+    rules: Sequence[ParsedRule],
+    own_keys: Sequence[str],
+    empty_paths: Sequence[str],
+    *,
+    subset: bool,
+    is_saving: bool,
+) -> Match:
+    _require_distinct(model.paths)
+    metas = list(map(as_stored, model.metas))
+    tensors: Sequence[StoredTensor] = ()
+    catalog = None
+    if source is not None:
+        tensors = _tensors_of(source, model, rules)
+        catalog = Catalog(tensors)
+    assignment = assign_rules(model, own_keys, rules, catalog)
+    sizing = size_uses(assignment.uses, model, metas, catalog)
+    unused = [tensor for tensor in tensors if tensor.key not in sizing.claimed_keys]
+    left_out = left_out_by(rules, catalog, empty_paths)
+
+    faults = idle_rule_faults(rules, left_out, assignment, model, catalog)
+    faults += sizing.faults
+    for use in assignment.uses:
+        faults += cast_faults(use, model, metas, is_saving=is_saving)
+        is_cut_up = len(use.rule.model) > 1 or use.rule.variables.unstacked
+        if use.fit is None or not is_cut_up:
+            continue
+        faults += out_of_range_faults(use, use.fit, model, metas)
+        if is_saving:
+            faults += unused_part_faults(use, use.fit, advice="")
+        elif not subset and not all(map(left_out.includes, use.stored.values())):
+            faults += unused_part_faults(use, use.fit, advice="   (subset=True allows that)")
+    if source is None:
+        faults += conflict_faults(assignment.uses, model, metas)
+        _merge_spellings(assignment.uses)
+    if not subset:
+        for tensor in unused:
+            if not left_out.includes(tensor):
+                faults.append(extra_tensor_fault(tensor))
+    return _frozen(model, metas, assignment.uses, faults, unused)
+
+
+def _require_distinct(paths: Sequence[str]) -> None:
+    if len(set(paths)) == len(paths):
+        return
+    for path, following in itertools.pairwise(sorted(paths)):
+        if path == following:
+            raise collision(path)
+
+
+def _tensors_of(
+    source: Source, model: FlatTree, rules: Sequence[ParsedRule]
+) -> Sequence[StoredTensor]:
+    """A file of one nameless tensor, such as a `.npy`, fills a lone meta whatever its name is."""
+    tensors = source.tensors
+    if model.is_lone and len(tensors) == 1 and not tensors[0].key and not rules:
+        return [tensors[0]._replace(key=model.paths[0])]
+    return tensors
+
+
+def _merge_spellings(uses: Iterable[PendingUse]) -> None:
+    """`a.w` and `a/w` are one name to `load`, so `save` must write them as one tensor."""
     by_path: dict[str, StoredTensor] = {}
-    for group in matcher.groups:
-        for index, tensor in group.stored.items():
-            group.stored[index] = by_path.setdefault(as_path(tensor.key), tensor)
-    return matcher.result()
+    for use in uses:
+        for index, tensor in use.stored.items():
+            use.stored[index] = by_path.setdefault(as_path(tensor.key), tensor)
 
 
-class _Matcher:
-    def __init__(
-        self,
-        flat: FlatTree,
-        entries: Sequence[StoredTensor] | None,
-        rules: Sequence[ParsedRule],
-        *,
-        subset: bool = False,
-        own_keys: Sequence[str] | None = None,
-        empty_paths: Sequence[str] = (),
-    ) -> None:
-        self.flat, self.paths, self._is_saving = flat, flat.paths, own_keys is not None
-        if len(set(self.paths)) < len(self.paths):
-            raise collision(next(a for a, b in itertools.pairwise(sorted(self.paths)) if a == b))
-        # A file of one nameless tensor is for the one tensor, whatever that is called.
-        if flat.is_lone and entries and len(entries) == 1 and not entries[0].key and not rules:
-            entries = [entries[0]._replace(key=self.paths[0])]
-        catalog = None if entries is None else Catalog(entries)
-        self._held = [as_stored(meta) for meta in flat.metas]
-        assignment = Assignment(flat, own_keys or self.paths, rules, catalog)
-        # `load` gives `None` for what a rule leaves out, and the same rule is to save that tree.
-        for order, rule in enumerate(rules if empty_paths else ()):
-            if not rule.stored and any(
-                x.fullmatch(y) for x in rule.model_regexes for y in empty_paths
-            ):
-                assignment.used.add(order)
-        sizer = Sizer(flat, self._held, catalog)
-        sizer.size_all(assignment.groups)
-        self.groups, self.faults = assignment.groups, sizer.faults
-
-        excused = {} if catalog is None else _left_out_by(rules, catalog)
-        self.faults[:0] = self._idle_rules(rules, assignment, excused, catalog)
-        spared = {path for paths in excused.values() for path in paths}
-        self.metas: list[TensorMeta | None] = [None] * len(self.paths)
-        for group in self.groups:
-            self._settle_dtypes(group)
-            if group.fit is not None:
-                self._require_members(group, None if subset else spared)
-        if entries is None:
-            self._require_one_type_each()
-        self._unused = [entry for entry in entries or () if entry.key not in sizer.claimed]
-        if not subset:
-            self.faults += [self._extra(x) for x in self._unused if as_path(x.key) not in spared]
-
-    def result(self) -> Match:
-        uses = [RuleUse(x.rule, x.fit, x.stored, x.model) for x in self.groups if x.fit]
-        named = [tensor for group in self.groups for tensor in group.stored.values()]
-        return Match(
-            self.flat,
-            tuple(uses),
-            tuple(self.metas),
-            tuple(self.faults),
-            tuple(self._unused),
-            tuple(named),
-        )
-
-    def _idle_rules(
-        self,
-        rules: Sequence[ParsedRule],
-        assignment: Assignment,
-        excused: dict[int, list[str]],
-        catalog: Catalog | None,
-    ) -> Iterator[Fault]:
-        hinted = 0
-        for order, parsed in enumerate(rules):
-            rule, first = parsed.rule, (parsed.model or parsed.stored)[0].text
-            if rule.optional or order in assignment.used or excused.get(order):
-                continue
-            if not parsed.model and catalog is None:
-                continue
-            if order in assignment.shadowed:
-                text = f"all that it matches is taken by {assignment.shadowed[order].rule!r}"
-            else:
-                known: Any = self.paths if parsed.model or catalog is None else catalog.by_path
-                hint = suggestions(first, itertools.islice(known, 1000 if hinted < 20 else 0))
-                text = f"it matches no {'path in the model' if parsed.model else 'stored tensor'}"
-                text, hinted = text + (hint or "; mend it, or pass optional=True"), hinted + 1
-            yield Fault(Mismatch(first, "rule", rule, None), text)
-
-    def _settle_dtypes(self, group: Group) -> None:
-        rule = group.rule.rule
-        is_scaled = (rule.scale, rule.offset) != (1, 0)
-        keys_of: dict[DType, list[str]] = {}
-        for entry in group.stored.values():
-            keys_of.setdefault(entry.meta.dtype, []).append(entry.key)
-        for (slot, _), at in group.model.items():
-            meta = self._held[at]
-            dtype = next(iter(keys_of), None) if meta.dtype is None else meta.dtype
-            if group.fit is not None:
-                is_final = meta.dtype is not None and meta.is_static
-                shape = group.fit.model_shapes[slot]
-                self.metas[at] = meta if is_final else altered(meta, shape=shape, dtype=dtype)
-            for stored, keys in keys_of.items():
-                is_quantized = self.flat.metas[at].quant is not None
-                reason = _refusal(dtype, stored, is_scaled=is_scaled, is_quantized=is_quantized)
-                if meta.dtype is None and stored is not dtype and not self._is_saving:
-                    reason = reason or "its sources differ in dtype; state the model's"
-                if reason:
-                    text = f"expected {dtype_name(dtype)}, found {dtype_name(stored)} in "
-                    mismatch = Mismatch(self.paths[at], "dtype", dtype, stored)
-                    self.faults.append(Fault(mismatch, text, keys, f"   ({reason})"))
-
-    def _require_members(self, group: Group, spared: set[str] | None) -> None:
-        """A stored tensor that is cut up needs a tensor in the model for each part, and no more."""
-        rule = group.rule
-        if group.fit is None or (len(rule.model) == 1 and not rule.unstacked):
-            return
-        counts = [group.fit.sizes[name] for name in rule.unstacked]
-        entries, inside = list(group.stored.values()), 0
-        for (_, index), at in group.model.items():
-            beyond = [
-                (x, n) for x, i, n in zip(rule.unstacked, index, counts, strict=True) if i >= n
-            ]
-            inside += not beyond
-            for name, count in beyond[:1]:
-                mismatch = Mismatch(self.paths[at], "missing", self._held[at], None)
-                text = f"{name} only counts to {count - 1} in "
-                self.faults.append(Fault(mismatch, text, [entry.key for entry in entries[:1]]))
-        if not entries or inside == math.prod(counts) * len(rule.model):
-            return
-        if not self._is_saving and (
-            spared is None or all(as_path(x.key) in spared for x in entries)
-        ):
-            return
-        members = (
-            (slot, index)
-            for index in itertools.product(*(range(min(n, len(group.model) + 1)) for n in counts))
-            for slot in range(len(rule.model))
-        )
-        slot, index = next(member for member in members if member not in group.model)
-        path = rule.model[slot].filled(
-            group.carried | dict(zip(rule.unstacked, index, strict=True))
-        )
-        mismatch = Mismatch(as_path(entries[0].key), "extra", None, entries[0].meta)
-        text = "a part of it has no tensor in the model, such as "
-        after = "" if self._is_saving else "   (subset=True allows that)"
-        self.faults.append(Fault(mismatch, text, [path], after, entries[0].key))
-
-    def _require_one_type_each(self) -> None:
-        """With no `like`, nothing chooses between the types of the tensors that one is made of."""
-        types: dict[str, tuple[str, TensorMeta]] = {}
-        for group in self.groups:
-            firsts = {self._held[at].dtype: at for at in group.model.values()}
-            for entry, (dtype, at) in itertools.product(group.stored.values(), firsts.items()):
-                meta = entry.meta if entry.meta.dtype is dtype else altered(entry.meta, dtype=dtype)
-                path, first = types.setdefault(as_path(entry.key), (self.paths[at], meta))
-                if first is not meta and first != meta:
-                    field = "shape" if first.shape != meta.shape else "dtype"
-                    sides = getattr(first, field), getattr(meta, field)
-                    text = f"it gives {meta} and {path} gives {first}, both for "
-                    mismatch = Mismatch(self.paths[at], field, *sides)
-                    self.faults.append(Fault(mismatch, text, [entry.key]))
-
-    def _extra(self, entry: StoredTensor) -> Fault:
-        text = f"found {altered(entry.meta, name=None)}"
-        advice = f"   (Rule({as_glob(entry.key)!r}, None) leaves it out)"
-        mismatch = Mismatch(as_path(entry.key), "extra", None, entry.meta)
-        return Fault(mismatch, text, (), advice, entry.key)
-
-
-def _left_out_by(rules: Iterable[ParsedRule], catalog: Catalog) -> dict[int, list[str]]:
-    """The paths of the stored tensors that each `Rule(glob, None)` matches."""
-
-    def matching(rule: ParsedRule, slot: int) -> Iterable[str]:
-        text = rule.stored[slot].text
-        if set(text).isdisjoint("*?[{"):
-            return [as_path(text)] if as_path(text) in catalog.by_path else []
-        return filter(rule.stored_regexes[slot].fullmatch, catalog.by_path)
-
-    return {
-        order: [path for slot in range(len(rule.stored)) for path in matching(rule, slot)]
-        for order, rule in enumerate(rules)
-        if not rule.model
-    }
-
-
-def _refusal(model: DType, stored: DType, *, is_scaled: bool, is_quantized: bool) -> str | None:
-    """Why values cannot pass between these dtypes."""
-    if stored is None:
-        return "the file does not say what its bytes are"
-    kind = traits(stored).kind
-    if kind not in _MOVABLE or model is None or traits(model).kind not in _MOVABLE:
-        return "only numbers are moved; leave it out with a rule"
-    if kind != traits(model).kind:
-        return "only a float is cast to a float, and an integer to an integer"
-    if is_quantized and kind == "float" and stored is not model:
-        return "a quantized tensor holds stored values, which a cast would not give"
-    return "scale and offset are for floats" if is_scaled and kind in ("bool", "int") else None
+def _frozen(
+    model: FlatTree,
+    metas: Sequence[TensorMeta],
+    pending: Iterable[PendingUse],
+    faults: Iterable[Fault],
+    unused: Iterable[StoredTensor],
+) -> Match:
+    uses = []
+    named: list[StoredTensor] = []
+    final_metas: list[TensorMeta | None] = [None] * len(metas)
+    for use in pending:
+        named += use.stored.values()
+        if use.fit is None:
+            continue
+        uses.append(RuleUse(use.rule, use.fit, use.stored, use.model))
+        for index, position in use.model.items():
+            meta = metas[position]
+            if meta.dtype is None or not meta.is_static:
+                shape = use.fit.model_shapes[index.listed]
+                meta = altered(meta, shape=shape, dtype=final_dtype(meta, use))
+            final_metas[position] = meta
+    return Match(model, tuple(uses), tuple(final_metas), tuple(faults), tuple(unused), tuple(named))

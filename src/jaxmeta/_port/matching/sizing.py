@@ -1,10 +1,9 @@
-"""Finding a group's stored tensors, and the sizes at which they fit the model's."""
+"""Finding the stored tensors of each use of a rule, and the sizes at which they fit the model's."""
 
-import collections
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ..._check.dims import DimSolver
 from ..._check.report import Mismatch
@@ -14,266 +13,276 @@ from ..._meta.flat import FlatTree
 from ..._meta.shapes import format_shape, has_rank
 from ..._meta.tensor import TensorMeta
 from ..._meta.value import altered
-from ..rules.fitting import Fit, Partial, Sizes, fit
+from ..rules.fitting import Fit, GivenSizes, PartialShape, SideShapes, fit_shapes
+from ..rules.patterns import ELLIPSIS
+from ..rules.rule import NameIndex
 from ..rules.templates import as_path
-from .catalog import MAX_NAMES, Catalog
-from .faults import Fault, transposing
-from .groups import Group, NameIndex
+from .assignment import PendingUse
+from .catalog import MAX_STACKED, Catalog
+from .faults import Fault
+from .stored_shapes import ShapeMisfit, fit_stored, fit_use, static_shape
 
 
-class Sizer:
-    """Sizes groups one by one. Without a catalog, it invents their stored tensors."""
+class SizingResult(NamedTuple):
+    """`claimed_keys` are the stored tensors that some use names, whether they fit or not."""
 
+    faults: list[Fault]
+    claimed_keys: set[str]
+
+
+def size_uses(
+    uses: list[PendingUse], model: FlatTree, metas: Sequence[TensorMeta], catalog: Catalog | None
+) -> SizingResult:
+    """Fills in each use's `stored` and `fit`. `metas` are the model's, as a file holds them.
+
+    Without a catalog, as in a `save` without `like`, the stored tensors are made up to fit.
+    """
+    sizer = _Sizer(model, metas, catalog)
+    sizer.size_all(uses)
+    return SizingResult(sizer.faults, sizer.claimed_keys)
+
+
+class _Sizer:
     def __init__(
-        self, flat: FlatTree, metas: Sequence[TensorMeta], catalog: Catalog | None
+        self, model: FlatTree, metas: Sequence[TensorMeta], catalog: Catalog | None
     ) -> None:
-        self.paths, self.metas, self.catalog = flat.paths, metas, catalog
-        # As held by a file, a quantized meta has lost the scales that bear on its open dims.
-        self._patterns = [x if x.quant else held for x, held in zip(flat.metas, metas, strict=True)]
-        self.dims = DimSolver()
         self.faults: list[Fault] = []
-        # Keys that some group has named, whether they fit or not.
-        self.claimed: set[str] = set()
-        self._names_left = MAX_NAMES
+        self.claimed_keys: set[str] = set()
+        self._model = model
+        self._metas = metas
+        self._catalog = catalog
+        self._named_dims = DimSolver()
+        self._stacked_count = 0
 
-    def size_all(self, groups: list[Group]) -> None:
-        """One group may bind a named dim that tells another's sizes, so this goes in rounds."""
-        is_last = False
-        while groups:
-            waiting = [group for group in groups if not self._size(group, is_last=is_last)]
-            before = len(self.dims.sizes)
-            # Bound only now, so that each tensor has its own say, and a disagreement shows.
-            for group in groups:
-                for (slot, _), at in group.model.items() if group.fit else ():
-                    if group.fit and not self.metas[at].is_static:
-                        shape = group.fit.model_shapes[slot]
-                        self.dims.match_meta(self.paths[at], self._patterns[at], shape)
-            self.dims.settle()
-            groups, is_last = waiting, len(self.dims.sizes) == before
-        self.faults += [Fault(mismatch, text) for mismatch, text in self.dims.mismatches()]
+    def size_all(self, uses: list[PendingUse]) -> None:
+        """One use may bind a named dim that tells another's sizes, so this goes in rounds."""
+        is_last_round = False
+        while uses:
+            waiting = []
+            for use in uses:
+                if not self._try_to_size(use, is_last_round=is_last_round):
+                    waiting.append(use)
+            bound_before = len(self._named_dims.sizes)
+            # Names are bound only after the round. Otherwise the first stack's length would be
+            # imposed on the others, and a longer stack would be cut short and not reported.
+            for use in uses:
+                self._bind_named_dims(use)
+            self._named_dims.settle()
+            is_last_round = len(self._named_dims.sizes) == bound_before
+            uses = waiting
+        for mismatch, text in self._named_dims.mismatches():
+            self.faults.append(Fault(mismatch, text))
 
-    def _size(self, group: Group, *, is_last: bool) -> bool:
-        """Whether the group is done with: sized, or at fault."""
-        rule, faults = group.rule, list[Fault]()
-        model = self._model_shapes(group, faults)
-        given = rule.rule.sizes or ()
-        if rule.stacked:
-            given = self._with_counts(group, model, given)
-        unseen = (None,) * len(rule.stored)
-        alone = (
-            fit(rule.pattern, unseen, model, given)
-            if self.catalog
-            else _fit_group(group, unseen, model, given)
-        )
-        result: Fit | None = alone
-        if not alone.is_consistent or any(name not in alone.sizes for name in rule.stacked):
-            self._claim_all(group)
+    def _bind_named_dims(self, use: PendingUse) -> None:
+        if use.fit is None:
+            return
+        for index, position in use.model.items():
+            meta = self._metas[position]
+            if meta.is_static:
+                continue
+            if self._model.metas[position].quant:
+                # The number of scales limits the open dims too, and only the original has those.
+                meta = self._model.metas[position]
+            shape = use.fit.model_shapes[index.listed]
+            self._named_dims.match_meta(self._model.paths[position], meta, shape)
+
+    def _try_to_size(self, use: PendingUse, *, is_last_round: bool) -> bool:
+        """Whether the use is done with, by being sized or at fault, or must wait for named dims."""
+        faults_before = len(self.faults)
+        model_shapes = self._model_shapes(use)
+        given = use.rule.rule.sizes or ()
+        fit: Fit | None
+        if self._catalog is None:
+            fit = self._fit_model_alone(use, model_shapes, given)
         else:
-            names = self._names(group, alone)
-            if self.catalog is not None:
-                self._find(group, self.catalog, names, alone, faults)
-                result = self._fit_stored(group, model, given, alone, faults)
-        if result and not result.is_consistent:
-            shapes = ", ".join(format_shape(shape) for shape in model if shape is not None)
-            text = f"{shapes} does not fit the model's side of {rule.pattern.text!r}"
-            faults.append(self._shape_fault(group, None, text + _stated(rule.rule.sizes or ())))
-        elif result and result.open_axes and not faults:
-            if not is_last:
-                return False
-            faults.append(self._shape_fault(group, None, self._left_open(group, result)))
-        elif result and not faults:
-            group.fit = result
-            if self.catalog is None:
-                self._invent(group, result, names)
-        self.faults += faults
+            fit = self._fit_both_sides(use, self._catalog, model_shapes, given)
+        if fit is not None and not fit.is_consistent:
+            self._report_model_misfit(use, model_shapes)
+        if fit is None or len(self.faults) > faults_before:
+            return True
+        if fit.open_axes:
+            if is_last_round:
+                self._report_open_axes(use, fit)
+            return is_last_round
+        use.fit = fit
+        if self._catalog is None:
+            self._make_up_stored(use, fit)
         return True
 
-    def _model_shapes(self, group: Group, faults: list[Fault]) -> tuple[Partial, ...]:
-        shapes: list[Partial] = [None] * len(group.rule.model)
-        firsts: dict[int, int] = {}
-        for (slot, _), at in group.model.items():
-            meta, first = self.metas[at], firsts.setdefault(slot, at)
-            if first == at:
-                shapes[slot] = self._partial(meta)
-            elif meta.is_static and self.metas[first].is_static and meta.shape != shapes[slot]:
-                mismatch = Mismatch(self.paths[at], "shape", shapes[slot], meta.shape)
-                text = f"it is {format_shape(meta.shape)}, and is cut from the same stored tensor "
-                faults.append(Fault(mismatch, f"{text}as {self.paths[first]} {self.metas[first]}"))
-            elif meta.is_static and not self.metas[first].is_static:
-                firsts[slot], shapes[slot] = at, self._partial(meta)
+    def _model_shapes(self, use: PendingUse) -> SideShapes:
+        """A shape for each listed path. Tensors that are unstacked from one must share theirs."""
+        shapes: list[PartialShape] = [None] * len(use.rule.model)
+        examples: dict[int, int] = {}
+        for (listed, _), position in use.model.items():
+            meta = self._metas[position]
+            example = examples.get(listed)
+            if example is None or (meta.is_static and not self._metas[example].is_static):
+                examples[listed] = position
+                shapes[listed] = self._known_shape(meta)
+            elif meta.is_static and meta.shape != shapes[listed]:
+                paths = self._model.paths
+                mismatch = Mismatch(paths[position], "shape", shapes[listed], meta.shape)
+                text = (
+                    f"it is {format_shape(meta.shape)}, and is cut from the same stored tensor "
+                    f"as {paths[example]} {self._metas[example]}"
+                )
+                self.faults.append(Fault(mismatch, text))
         return tuple(shapes)
 
-    def _partial(self, meta: TensorMeta) -> Any:
-        if meta.is_static or meta.shape is None:
-            return meta.shape
-        shape = self.dims.spread(meta.shape)
+    def _known_shape(self, meta: TensorMeta) -> PartialShape:
+        """A shape with the sizes that its named dims have so far."""
+        sizes = static_shape(meta.shape)
+        if sizes is not None:
+            return sizes
+        shape = self._named_dims.spread(meta.shape)
         if not has_rank(shape):
             return None
-        sizes = [self.dims.value_of(dim) if isinstance(dim, str) else dim for dim in shape]
-        return tuple(n if isinstance(n, int) else None for n in sizes)
+        known = []
+        for dim in shape:
+            size = self._named_dims.value_of(dim) if isinstance(dim, str) else dim
+            known.append(size if isinstance(size, int) else None)
+        return tuple(known)
 
-    def _with_counts(self, group: Group, model: tuple[Partial, ...], given: Sizes) -> Sizes:
-        """The model's shape says how many tensors are stacked. Where it is open, the file does."""
-        rule, catalog = group.rule, self.catalog
-        sizes = fit(rule.pattern, (None,) * len(rule.stored), model, given).sizes
-        if catalog is None or all(name in sizes for name in rule.stacked):
-            return given
-        values = group.carried | dict.fromkeys(rule.stacked, 0)
-        firsts = [catalog.find(rule, i, x.filled(values)) for i, x in enumerate(rule.stored)]
-        shapes = tuple(self._partial(found[0].meta) if found else None for found in firsts)
-        sizes = fit(rule.pattern, shapes, model, given).sizes
-        counts = {name: sizes[name] for name in rule.stacked if name in sizes}
-        for name in (name for name in rule.stacked if name not in sizes):
-            if (count := catalog.count(rule, group.carried, name, counts)) is not None:
-                # With none at all, the first is what is missing.
+    def _fit_model_alone(self, use: PendingUse, model_shapes: SideShapes, given: GivenSizes) -> Fit:
+        fit = fit_use(use, (None,) * len(use.rule.stored), model_shapes, given)
+        if _tells_stored_names(use, fit):
+            self._count_stacked(use, fit)
+        return fit
+
+    def _fit_both_sides(
+        self, use: PendingUse, catalog: Catalog, model_shapes: SideShapes, given: GivenSizes
+    ) -> Fit | None:
+        """The fit, as far as it can be told, or `None` if no stored tensor has a right shape."""
+        rule = use.rule
+        unknown_shapes = (None,) * len(rule.stored)
+        model_fit = fit_shapes(rule.pattern, unknown_shapes, model_shapes, given)
+        if not model_fit.sizes.keys() >= set(rule.variables.stacked):
+            given = self._with_stack_counts(use, catalog, model_shapes, given)
+            model_fit = fit_shapes(rule.pattern, unknown_shapes, model_shapes, given)
+        if not _tells_stored_names(use, model_fit):
+            # Otherwise what this use would have taken would be reported as unused too.
+            for tensor in catalog.tensors_named(rule, use.carried):
+                self.claimed_keys.add(tensor.key)
+            return model_fit
+        self._count_stacked(use, model_fit)
+        self._find_stored(use, catalog, model_fit)
+        fit, misfits = fit_stored(use, model_fit, model_shapes, given)
+        for misfit in misfits:
+            self._report_stored_misfit(use, misfit)
+        return fit
+
+    def _with_stack_counts(
+        self, use: PendingUse, catalog: Catalog, model_shapes: SideShapes, given: GivenSizes
+    ) -> GivenSizes:
+        """`given`, and how many tensors are stacked, where the model's shape leaves that open.
+
+        The shape of the first stored tensor may tell it. Otherwise the stored names are counted.
+        """
+        rule = use.rule
+        stacked = rule.variables.stacked
+        first_values = use.carried | dict.fromkeys(stacked, 0)
+        first_shapes = []
+        for listed, template in enumerate(rule.stored):
+            tensors = catalog.find(rule, listed, template.filled(first_values))
+            first_shapes.append(self._known_shape(tensors[0].meta) if tensors else None)
+        sizes = fit_shapes(rule.pattern, tuple(first_shapes), model_shapes, given).sizes
+        counts = {name: sizes[name] for name in stacked if name in sizes}
+        for name in stacked:
+            if name in counts:
+                continue
+            count = catalog.count(rule, use.carried, name, counts)
+            if count is not None:
+                # If none is stored, the first is reported as missing.
                 counts[name] = max(count, 1)
         return tuple((dict(given) | counts).items())
 
-    def _names(self, group: Group, sized: Fit) -> dict[NameIndex, str]:
-        rule = group.rule
-        if not rule.stacked:
-            return {NameIndex(i, ()): x.filled(group.carried) for i, x in enumerate(rule.stored)}
-        counts = [sized.sizes[name] for name in rule.stacked]
-        self._names_left -= math.prod(max(count, 1) for count in counts) * len(rule.stored)
-        if self._names_left < 0:
-            error = MetaError(f"the rules stack over {MAX_NAMES:,} tensors, which is the limit")
-            raise located(self._path(group), error)
-        return {
-            NameIndex(slot, index): template.filled(
-                group.carried | dict(zip(rule.stacked, index, strict=True))
-            )
-            for index in itertools.product(*map(range, counts))
-            for slot, template in enumerate(rule.stored)
-        }
+    def _count_stacked(self, use: PendingUse, fit: Fit) -> None:
+        """Refuses a stack whose names would take too long to list."""
+        if not use.rule.variables.stacked:
+            return
+        counts = [max(fit.sizes[name], 1) for name in use.rule.variables.stacked]
+        self._stacked_count += math.prod(counts) * len(use.rule.stored)
+        if self._stacked_count > MAX_STACKED:
+            error = MetaError(f"the rules stack over {MAX_STACKED:,} tensors, which is the limit")
+            raise located(self._model.paths[use.first_position], error)
 
-    def _find(
-        self,
-        group: Group,
-        catalog: Catalog,
-        names: dict[NameIndex, str],
-        alone: Fit,
-        faults: list[Fault],
-    ) -> None:
-        missing = collections.defaultdict(list)
-        for member, name in names.items():
-            found = catalog.find(group.rule, member[0], name)
-            self.claimed.update(entry.key for entry in found)
-            if len(found) == 1:
-                group.stored[member] = found[0]
-            elif found:
-                text = f"it has two sources, {found[0].key!r} and {found[1].key!r}; rename one"
-                faults.append(
-                    Fault(Mismatch(self._path(group), "extra", None, found[1].meta), text)
-                )
+    def _find_stored(self, use: PendingUse, catalog: Catalog, model_fit: Fit) -> None:
+        missing: dict[int, list[str]] = {}
+        for index, name in _stored_names(use, model_fit):
+            tensors = catalog.find(use.rule, index.listed, name)
+            for tensor in tensors:
+                self.claimed_keys.add(tensor.key)
+            if len(tensors) == 1:
+                use.stored[index] = tensors[0]
+            elif tensors:
+                first, second = tensors[:2]
+                path = self._model.paths[use.first_position]
+                text = f"it has two sources, {first.key!r} and {second.key!r}; rename one"
+                self.faults.append(Fault(Mismatch(path, "extra", None, second.meta), text))
             else:
-                missing[member[0]].append(name)
-        for slot, keys in missing.items():
-            for at in group.model.values():
-                path, meta = self.paths[at], self.metas[at]
+                missing.setdefault(index.listed, []).append(name)
+        for listed, names in missing.items():
+            shape = model_fit.stored_shapes[listed]
+            for position in use.model.values():
+                meta = self._metas[position]
+                mismatch = Mismatch(self._model.paths[position], "missing", meta, None)
                 text = f"expected {altered(meta, name=None)}, and nothing is stored as "
-                mismatch = Mismatch(path, "missing", meta, None)
-                faults.append(Fault(mismatch, text, keys, shape=alone.stored_shapes[slot]))
+                self.faults.append(Fault(mismatch, text, names, shape=shape))
 
-    def _claim_all(self, group: Group) -> None:
-        """Keeps what a faulty group would have used from being reported as unused too."""
-        if self.catalog is not None:
-            self.claimed.update(self.catalog.keys_matching(group.rule, group.carried))
+    def _make_up_stored(self, use: PendingUse, fit: Fit) -> None:
+        dtype = self._metas[use.first_position].dtype
+        metas = [TensorMeta(shape, dtype) for shape in fit.stored_shapes]
+        for index, name in _stored_names(use, fit):
+            key = name if use.own_key is None else use.own_key
+            use.stored[index] = StoredTensor(key, metas[index.listed])
 
-    def _fit_stored(
-        self,
-        group: Group,
-        model: tuple[Partial, ...],
-        given: Sizes,
-        alone: Fit,
-        faults: list[Fault],
-    ) -> Fit | None:
-        rule, slots = group.rule, range(len(group.rule.stored))
-        by_shapes: dict[tuple[Partial, ...], list[list[StoredTensor | None]]] = {}
-        for index in dict.fromkeys(index for _, index in group.stored):
-            row = [group.stored.get(NameIndex(slot, index)) for slot in slots]
-            shapes = tuple([entry and self._known(entry) for entry in row])
-            by_shapes.setdefault(shapes, []).append(row)
-        result = None
-        # In a stack, it is the odd ones that are at fault.
-        for shapes, rows in sorted(by_shapes.items(), key=lambda item: -len(item[1])):
-            found = _fit_group(group, shapes, model, given)
-            if found.is_consistent and result is None:
-                result = found
-                continue
-            wanted = (result or alone).stored_shapes
-            odd = [i for i in slots if shapes[i] is not None and _clash(wanted[i], shapes[i])]
-            if found.is_consistent and not odd:
-                continue
-            pattern = rule.pattern if rule.rule.pattern else None
-            better = None if found.is_consistent else transposing(pattern, shapes, model, given)
-            for slot in odd or [i for i in slots if shapes[i] is not None]:
-                keys = [entry.key for row in rows if (entry := row[slot])]
-                faults.append(self._misfit(group, keys, wanted[slot], shapes[slot], better))
-        return result if by_shapes else alone
+    def _report_model_misfit(self, use: PendingUse, model_shapes: SideShapes) -> None:
+        shapes = [format_shape(shape) for shape in model_shapes if shape is not None]
+        text = f"{', '.join(shapes)} does not fit the model's side of {use.rule.pattern.text!r}"
+        if use.rule.rule.sizes:
+            text += " with " + ", ".join(f"{name}={size}" for name, size in use.rule.rule.sizes)
+        self.faults.append(Fault(self._shape_mismatch(use, None), text))
 
-    def _known(self, entry: StoredTensor) -> Any:
-        """A stored shape. One that is not all sizes fits nothing."""
-        return entry.meta.shape if entry.meta.is_static else (-1,) * 99
+    def _report_stored_misfit(self, use: PendingUse, misfit: ShapeMisfit) -> None:
+        mismatch = self._shape_mismatch(use, misfit.found)
+        text = f"expected {format_shape(misfit.expected)}, found {format_shape(misfit.found)}"
+        if use.rule.rule.pattern:
+            text = f"by {use.rule.pattern.text!r}, {text}"
+        hint = ""
+        if misfit.better_pattern:
+            hint = f'   (the pattern "{misfit.better_pattern}" would transpose it)'
+        if as_path(misfit.keys[0]) == as_path(mismatch.path):
+            self.faults.append(Fault(mismatch, text, after=hint))
+        else:
+            self.faults.append(Fault(mismatch, f"{text} in ", misfit.keys, hint))
 
-    def _misfit(
-        self, group: Group, keys: list[str], wanted: Partial, found: Any, better: str | None
-    ) -> Fault:
-        found = None if -1 in found else found
-        text = f"expected {format_shape(wanted)}, found {format_shape(found)}"
-        if group.rule.rule.pattern:
-            text = f"by {group.rule.pattern.text!r}, {text}"
-        hint = f'   (the pattern "{better}" would transpose it)' if better else ""
-        fault = self._shape_fault(group, found, text)._replace(after=hint)
-        is_named = as_path(keys[0]) != as_path(fault.mismatch.path)
-        return fault._replace(before=f"{text} in ", keys=keys) if is_named else fault
-
-    def _shape_fault(self, group: Group, found: Partial, text: str) -> Fault:
-        at = next(iter(group.model.values()))
-        return Fault(Mismatch(self.paths[at], "shape", self.metas[at].shape, found), text)
-
-    def _left_open(self, group: Group, result: Fit) -> str:
-        names = result.open_axes
-        fixes = [f'give the rule sizes={{"{names[-1]}": ...}}'] if names != ["..."] else []
-        if self.catalog is None:
+    def _report_open_axes(self, use: PendingUse, fit: Fit) -> None:
+        fixes = []
+        if fit.open_axes != (ELLIPSIS.text,):
+            fixes.append(f'give the rule sizes={{"{fit.open_axes[-1]}": ...}}')
+        if self._catalog is None:
             fixes.append("pass like=")
-        if not all(self.metas[at].is_static for at in group.model.values()):
+        if not all(self._metas[position].is_static for position in use.model.values()):
             fixes.append("bind the model's dims")
-        return (
-            f"the shapes do not tell the size of {', '.join(names)} in {result.pattern.text!r}; "
-            + ", or ".join(fixes)
-        )
+        axes = ", ".join(fit.open_axes)
+        text = f"the shapes do not tell the size of {axes} in {fit.pattern.text!r}; "
+        self.faults.append(Fault(self._shape_mismatch(use, None), text + ", or ".join(fixes)))
 
-    def _invent(self, group: Group, result: Fit, names: dict[NameIndex, str]) -> None:
-        dtype = self.metas[next(iter(group.model.values()))].dtype
-        metas = [TensorMeta(shape, dtype) for shape in result.stored_shapes]
-        for member, name in names.items():
-            key = name if group.own_key is None else group.own_key
-            group.stored[member] = StoredTensor(key, metas[member[0]])
-
-    def _path(self, group: Group) -> str:
-        return self.paths[next(iter(group.model.values()))]
+    def _shape_mismatch(self, use: PendingUse, found: PartialShape) -> Mismatch:
+        position = use.first_position
+        return Mismatch(self._model.paths[position], "shape", self._metas[position].shape, found)
 
 
-def _fit_group(
-    group: Group, stored: tuple[Partial, ...], model: tuple[Partial, ...], given: Sizes
-) -> Fit:
-    """An unstacked variable that the shapes leave open counts as far as the model's paths do."""
-    rule = group.rule
-    found = fit(rule.pattern, stored, model, given)
-    if not found.is_consistent or all(name in found.sizes for name in rule.unstacked):
-        return found
-    columns = zip(rule.unstacked, *(index for _, index in group.model), strict=True)
-    counts = [(name, max(seen) + 1) for name, *seen in columns if name not in found.sizes]
-    return fit(rule.pattern, stored, model, (*given, *counts))
+def _tells_stored_names(use: PendingUse, fit: Fit) -> bool:
+    """Whether it is known how far each stacked variable counts."""
+    return fit.is_consistent and fit.sizes.keys() >= set(use.rule.variables.stacked)
 
 
-def _clash(wanted: Partial, found: Partial) -> bool:
-    if wanted is None or found is None:
-        return False
-    return len(wanted) != len(found) or any(
-        a is not None and a != b for a, b in zip(wanted, found, strict=True)
-    )
-
-
-def _stated(given: Sizes) -> str:
-    return f" with {', '.join(f'{name}={size}' for name, size in given)}" if given else ""
+def _stored_names(use: PendingUse, fit: Fit) -> Iterator[tuple[NameIndex, str]]:
+    stacked = use.rule.variables.stacked
+    ranges = [range(fit.sizes[name]) for name in stacked]
+    values: dict[str, str | int] = dict(use.carried)
+    for numbers in itertools.product(*ranges):
+        values.update(zip(stacked, numbers, strict=True))
+        for listed, template in enumerate(use.rule.stored):
+            yield NameIndex(listed, numbers), template.filled(values)

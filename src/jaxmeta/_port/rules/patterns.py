@@ -1,152 +1,161 @@
-"""The text of a pattern, parsed into products and sums of axes."""
+"""`AxisPattern`: a pattern such as `(h k) d -> d h (k + _)`, as products and sums of axes."""
 
+import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from ..._meta.errors import MetaError, printable
 
-MAX_LENGTH = 1000
-MAX_NESTING = 16
-
-# An axis is its name. A number is "2#7" and padding "_#7", by its place in the text.
-Product: TypeAlias = tuple["str | Sum", ...]
-Sum: TypeAlias = tuple[Product, ...]
-Tensor: TypeAlias = tuple[Product, ...]  # a product for each dim
-
-ELLIPSIS = "..."
-# The dim that stands for any number of dims. In parentheses, `...` is a factor of one dim.
-MANY_DIMS: Product = (ELLIPSIS, ELLIPSIS)
-_TOKEN = re.compile(r"->|\.\.\.|\w+|\S")
+TOKEN = re.compile(r"->|\.\.\.|\w+|\S")
 
 
-class Pattern(NamedTuple):
-    """Each side's tensors. `spans` is where each dim of the first stored one stands in `text`."""
+class Axis(NamedTuple):
+    """A name, a number, `_` for padding, or `...`.
+
+    A name is the same axis wherever it appears. Other axes can have the same text and still differ,
+    so they have a `serial`: for a number or a `_`, its place in the pattern's text, and for one of
+    the axes that `...` has been expanded to, its index among them.
+    """
 
     text: str
-    stored: tuple[Tensor, ...]
-    model: tuple[Tensor, ...]
-    spans: tuple[tuple[int, int], ...]
+    serial: int | None = None
+
+    @property
+    def is_padding(self) -> bool:
+        return self.text == "_"
+
+    @property
+    def number(self) -> int | None:
+        """The size, if the axis is written as one."""
+        return int(self.text) if self.text[0].isdigit() else None
+
+
+# `...` before it is expanded.
+ELLIPSIS = Axis("...")
+
+
+class Concatenation(NamedTuple):
+    """`(a + b c)`, whose terms lie one after the other along a dim."""
+
+    terms: tuple["Product", ...]
+
+
+# `(h k)`: the factors of a dim or of a term, with the slowest first.
+Product: TypeAlias = tuple[Axis | Concatenation, ...]
+
+
+class TensorPattern(NamedTuple):
+    """The dims of one tensor.
+
+    `ellipsis_dim` is the index of a `...` outside parentheses, which stands for any number of dims.
+    Inside parentheses, `...` stands for factors of one dim.
+    """
+
+    dims: tuple[Product, ...]
+    ellipsis_dim: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class AxisPattern:
+    """Each side's tensors. `dim_texts` has the text of each dim of the first stored one."""
+
+    text: str
+    stored: tuple[TensorPattern, ...]
+    model: tuple[TensorPattern, ...]
+    dim_texts: tuple[str, ...]
 
     def __hash__(self) -> int:
+        # Patterns are keys of caches, and a str keeps its hash.
         return hash(self.text)
 
+    def axes(self) -> list[Axis]:
+        """Each axis once, in the order of the text."""
+        axes: list[Axis] = []
+        for tensor in (*self.stored, *self.model):
+            axes += axes_in(tensor.dims)
+        return list(dict.fromkeys(axes))
+
     def error(self, reason: str, token: str, *, on_model: bool = False) -> MetaError:
-        """An error that marks an axis, or another token, where it last stands on one side."""
+        """An error that marks the last `token` on one side, or else the arrow."""
         arrow = self.text.index("->")
-        places = [
-            match.start()
-            for match in _TOKEN.finditer(self.text)
-            if match[0] == token and (match.start() > arrow) == on_model
-        ]
-        place = int(token.partition("#")[2]) if "#" in token else places[-1] if places else arrow
-        return marked("pattern", self.text, place, reason)
+        place = arrow
+        for match in TOKEN.finditer(self.text):
+            is_on_model = match.start() > arrow
+            if match[0] == token and is_on_model == on_model:
+                place = match.start()
+        return marked_error("pattern", self.text, place, reason)
 
 
-def marked(kind: str, text: str, place: int, reason: str) -> MetaError:
+def marked_error(kind: str, text: str, place: int, reason: str) -> MetaError:
+    """An error that shows `text` with a caret under `place`."""
     indent = len(printable(text[:place]))
     return MetaError(f"bad {kind}: {reason}\n  {printable(text)}\n  {' ' * indent}^")
 
 
-def is_padding(axis: str) -> bool:
-    return axis.startswith("_#")
-
-
-def number_of(axis: str) -> int | None:
-    return int(axis.partition("#")[0]) if axis[0].isdigit() else None
-
-
-def spelling_of(axis: str) -> str:
-    return ELLIPSIS if axis.startswith(ELLIPSIS) else axis.partition("#")[0]
-
-
-def axes_in(products: tuple[Product, ...]) -> Iterator[str]:
-    """The axes of a tensor or of a sum."""
+def axes_in(products: Iterable[Product]) -> Iterator[Axis]:
     for product in products:
         for factor in product:
-            yield from [factor] if isinstance(factor, str) else axes_in(factor)
+            if isinstance(factor, Axis):
+                yield factor
+            else:
+                yield from axes_in(factor.terms)
+
+
+def size_of(product: Product, sizes: Mapping[Axis, int]) -> int:
+    size = 1
+    for factor in product:
+        if isinstance(factor, Axis):
+            size *= sizes[factor]
+        else:
+            size *= sum(size_of(term, sizes) for term in factor.terms)
+    return size
+
+
+def for_lists(pattern: AxisPattern, stored_count: int, model_count: int) -> AxisPattern:
+    """`pattern` with a tensor for each listed name. A side without commas serves all its names."""
+
+    def repeated(
+        tensors: tuple[TensorPattern, ...], count: int, *, on_model: bool
+    ) -> tuple[TensorPattern, ...]:
+        if len(tensors) == 1:
+            return tensors * count
+        if len(tensors) != count:
+            reason = f"it has {len(tensors)} tensors on a side that lists {count} name(s)"
+            raise pattern.error(reason, ",", on_model=on_model)
+        return tensors
+
+    stored = repeated(pattern.stored, stored_count, on_model=False)
+    model = repeated(pattern.model, model_count, on_model=True)
+    return AxisPattern(pattern.text, stored, model, pattern.dim_texts)
 
 
 @functools.lru_cache(maxsize=1024)
-def parse_pattern(text: str) -> Pattern:
-    if len(text) > MAX_LENGTH:
-        raise MetaError(f"a pattern has at most {MAX_LENGTH:,} characters, found {len(text):,}")
-    parser = _Parser(text)
-    stored = parser.side()
-    spans = tuple(parser.spans[: len(stored[0])])
-    parser.expect("->", "expected -> between the stored axes and the model's")
-    model = parser.side()
-    parser.expect("", "expected the end")
-    return Pattern(text, stored, model, spans)
+def expand_ellipsis(pattern: AxisPattern, count: int) -> AxisPattern:
+    """`pattern` with `count` axes in place of each `...`."""
+    axes = [Axis(ELLIPSIS.text, index) for index in range(count)]
 
+    def expand_product(product: Product) -> Product:
+        factors: list[Axis | Concatenation] = []
+        for factor in product:
+            if isinstance(factor, Concatenation):
+                factors.append(Concatenation(tuple(map(expand_product, factor.terms))))
+            elif factor == ELLIPSIS:
+                factors += axes
+            else:
+                factors.append(factor)
+        return tuple(factors)
 
-class _Parser:
-    def __init__(self, text: str) -> None:
-        self.text = text
-        found = [(match[0], match.start()) for match in _TOKEN.finditer(text)]
-        self.tokens = [("", len(text)), *reversed(found)]
-        self.spans: list[tuple[int, int]] = []
-
-    def error(self, reason: str, place: int | None = None) -> MetaError:
-        return marked("pattern", self.text, self.tokens[-1][1] if place is None else place, reason)
-
-    def accept(self, token: str) -> bool:
-        return self.tokens[-1][0] == token and bool(self.tokens.pop())
-
-    def expect(self, token: str, reason: str) -> None:
-        if self.tokens[-1][0] == "+":
-            raise self.error("+ needs parentheses around its dim, as in (a + b)")
-        if not self.accept(token):
-            raise self.error(reason)
-
-    def side(self) -> tuple[Tensor, ...]:
-        tensors = [self.tensor()]
-        while self.accept(","):
-            tensors.append(self.tensor())
-        return tuple(tensors)
-
-    def tensor(self) -> Tensor:
+    def expand_tensor(tensor: TensorPattern) -> TensorPattern:
         dims: list[Product] = []
-        while self.has_factor():
-            token, start = self.tokens[-1]
-            dim = self.factors(0)
-            if token == ELLIPSIS and MANY_DIMS in dims:
-                raise self.error("a tensor has at most one ...", start)
-            dims.append(MANY_DIMS if token == ELLIPSIS else dim)
-            self.spans.append((start, len(self.text[: self.tokens[-1][1]].rstrip())))
-        return tuple(dims)
+        for index, dim in enumerate(tensor.dims):
+            if index == tensor.ellipsis_dim:
+                dims += [(axis,) for axis in axes]
+            else:
+                dims.append(expand_product(dim))
+        return TensorPattern(tuple(dims))
 
-    def has_factor(self) -> bool:
-        return self.tokens[-1][0] not in ("", "->", ",", ")", "+")
-
-    def factors(self, depth: int) -> Product:
-        """One axis, or what a pair of parentheses holds."""
-        token, place = self.tokens[-1]
-        if self.accept("("):
-            if depth == MAX_NESTING:
-                raise self.error(f"it nests over {MAX_NESTING} deep", place)
-            parts = [self.part(depth + 1)]
-            while self.accept("+"):
-                parts.append(self.part(depth + 1))
-            if not self.accept(")"):
-                raise self.error("this parenthesis is never closed", place)
-            is_real = [part and not all(map(is_padding, axes_in((part,)))) for part in parts]
-            if parts != [()] and not (all(parts) and any(is_real)):
-                raise self.error("each side of + needs an axis, and not all can be _", place)
-            return parts[0] if len(parts) == 1 else (tuple(parts),)
-        if token == "_":
-            raise self.error("_ is padding, which is a part by itself, as in (v + _)")
-        is_number = token.isascii() and token.isdigit() and len(token) < 19 and int(token) > 0
-        if not (is_number or token == ELLIPSIS or (token.isidentifier() and token[0] != "_")):
-            raise self.error("expected an axis: a name, a positive number or ...")
-        self.tokens.pop()
-        return (f"{token}#{place}" if is_number else token,)
-
-    def part(self, depth: int) -> Product:
-        if self.tokens[-1][0] == "_" and self.tokens[-2][0] in ("+", ")"):
-            return (f"_#{self.tokens.pop()[1]}",)
-        product: Product = ()
-        while self.has_factor():
-            product += self.factors(depth)
-        return product
+    stored = tuple(map(expand_tensor, pattern.stored))
+    model = tuple(map(expand_tensor, pattern.model))
+    return AxisPattern(pattern.text, stored, model, pattern.dim_texts)

@@ -5,16 +5,17 @@ import functools
 import math
 import numbers
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..._meta.errors import MetaError, suggestions
 from ..._meta.shapes import as_int
 from ..._meta.value import changed_fields
-from .fitting import Sizes
-from .patterns import ELLIPSIS, axes_in, is_padding, number_of, parse_pattern, spelling_of
-from .pieces import axes_of, for_lists, require_sound
-from .templates import Template
+from .fitting import GivenSizes
+from .parsing import parse_pattern
+from .patterns import ELLIPSIS, AxisPattern, axes_in, for_lists
+from .soundness import require_sound
+from .templates import RuleVariables, Template, variables_of
 
 MAX_LISTED = 256
 _UNCHANGED = "... -> ..."
@@ -56,10 +57,13 @@ class Rule:
     stored: str | tuple[str, ...] | None
     model: str | tuple[str, ...] | None
     pattern: str | None = None
-    sizes: Sizes | None = None
+    sizes: GivenSizes | None = None
     scale: float = 1
     offset: float = 0
     optional: bool = False
+    if TYPE_CHECKING:
+        # At run time this is no field, so `dataclasses.fields` and `asdict` give only plain data.
+        _parsed: "ParsedRule" = dataclasses.field(init=False)
 
     def __init__(
         self,
@@ -87,107 +91,147 @@ class Rule:
         )
         if self.scale == 0:
             raise MetaError("scale cannot be 0, as nothing could be saved back")
-        vars(self)["_parsed"] = ParsedRule(self)
+        object.__setattr__(self, "_parsed", ParsedRule(self))
 
     def __repr__(self) -> str:
-        sides = (list(x) if isinstance(x, tuple) else x for x in (self.stored, self.model))
-        shown = list(map(repr, sides))
-        for name, value in changed_fields(self).items():
-            text = repr(dict(value) if name == "sizes" else value)
-            shown.append(text if name == "pattern" else f"{name}={text}")
-        return f"Rule({', '.join(shown)})"
+        arguments = []
+        for names in (self.stored, self.model):
+            arguments.append(repr(list(names) if isinstance(names, tuple) else names))
+        for field, value in changed_fields(self).items():
+            if field == "pattern":
+                arguments.append(repr(value))
+            elif field == "sizes":
+                arguments.append(f"sizes={dict(self.sizes or ())!r}")
+            else:
+                arguments.append(f"{field}={value!r}")
+        return f"Rule({', '.join(arguments)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., "Rule"], tuple[object, ...]]:
         return functools.partial(Rule, **changed_fields(self)), (self.stored, self.model)
 
 
+class NameIndex(NamedTuple):
+    """One tensor in a use of a rule. By `["q.{l}", "k.{l}"]`, the tensor `k.7` is `(1, (7,))`.
+
+    Attributes:
+        listed: Which of its side's listed names it has.
+        numbers: The values of the variables that only its side has.
+    """
+
+    listed: int
+    numbers: tuple[int, ...]
+
+
 class ParsedRule:
-    """A rule's names and pattern, validated against each other."""
+    """A rule's names and pattern, parsed and validated against each other.
+
+    Attributes:
+        rule: The rule as the user wrote it.
+        leaves_out: Whether a side is `None`. That side then has no templates.
+        stored: A template for each listed stored name.
+        model: A template for each listed path.
+        variables: The variables of those, by the sides that they are on.
+        pattern: The pattern, with a tensor for each listed name.
+        padded: Which of the model's listed tensors have padding.
+    """
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.leaves_out = rule.stored is None or rule.model is None
-        self.stored, self.model = (
-            [
-                Template(text, is_stored=is_stored, is_glob=self.leaves_out)
-                for text in ([names] if isinstance(names, str) else names or ())
-            ]
-            for names, is_stored in ((rule.stored, True), (rule.model, False))
-        )
-        self.numbers: frozenset[str] = frozenset()
-        if not self.leaves_out:
-            self._sort_variables()
-            self._take_pattern()
-        elif not self.stored and not self.model:
-            raise MetaError("a rule needs a stored name or a model's path, and both are None")
-        elif changed_fields(rule).keys() - {"optional"}:
-            raise MetaError(
-                "a rule that leaves tensors out takes no pattern, sizes, scale or offset"
-            )
+        self.stored = _templates(rule.stored, is_stored=True, is_glob=self.leaves_out)
+        self.model = _templates(rule.model, is_stored=False, is_glob=self.leaves_out)
+        if self.leaves_out:
+            _require_only_names(rule)
+            self.variables = RuleVariables()
+            self.pattern = parse_pattern(_UNCHANGED)
+        else:
+            self.variables = variables_of(self.stored, self.model)
+            self.pattern = _pattern_of(rule, len(self.stored), len(self.model), self.variables)
+        self.padded: set[int] = set()
+        for listed, tensor in enumerate(self.pattern.model):
+            if any(axis.is_padding for axis in axes_in(tensor.dims)):
+                self.padded.add(listed)
 
+    # Compiling is slow, and a name without placeholders is mostly looked up and never matched.
     @functools.cached_property
     def stored_regexes(self) -> list[re.Pattern[str]]:
-        return [template.regex(self.numbers) for template in self.stored]
+        return [template.regex(self.variables.numbers) for template in self.stored]
 
     @functools.cached_property
     def model_regexes(self) -> list[re.Pattern[str]]:
-        return [template.regex(self.numbers) for template in self.model]
-
-    def _sort_variables(self) -> None:
-        for first, *others in (self.stored, self.model):
-            for template in others:
-                if template.names != first.names:
-                    reason = f"listed names need the same variables, as {first.text!r} has"
-                    raise template.error(0, reason)
-        in_stored, in_model = self.stored[0].names, self.model[0].names
-        self.carried = tuple(sorted(in_stored & in_model))
-        self.stacked = tuple(sorted(in_stored - in_model))
-        self.unstacked = tuple(sorted(in_model - in_stored))
-        slots = [(t, slot) for t in (*self.stored, *self.model) for slot in t.slots]
-        computed = (name for _, slot in slots if slot.expression for name in slot.names)
-        self.numbers = frozenset([*self.stacked, *self.unstacked, *computed])
-        spanning = {name for _, slot in slots if slot.spans_keys for name in slot.names}
-        for template, slot in slots:
-            for name in slot.names & spanning:
-                if name in self.numbers or not slot.spans_keys:
-                    raise template.error(slot.place, f"{{*{name}}} must stand so on both sides")
-
-    def _take_pattern(self) -> None:
-        text = self.rule.pattern
-        if text is None and len(self.stored) + len(self.model) > 2:
-            raise MetaError(
-                'listed names need a pattern, such as "f d -> (f + f) d"; '
-                "to use one stored tensor twice, write two rules"
-            )
-        if text is None and (self.stacked or self.unstacked):
-            example = " ".join([*self.unstacked, ELLIPSIS, "->", *self.stacked, ELLIPSIS])
-            raise MetaError(
-                f"{{{(self.stacked + self.unstacked)[0]}}} is on one side only, so it is an axis; "
-                f'say where it goes with a pattern, such as "{example}"'
-            )
-        pattern = parse_pattern(_UNCHANGED if text is None else text)
-        self.pattern = for_lists(pattern, len(self.stored), len(self.model))
-        self.padded = {
-            i for i, x in enumerate(self.pattern.model) if any(map(is_padding, axes_in(x)))
-        }
-        require_sound(self.pattern, self.stacked, self.unstacked, self.carried)
-        for name, _ in self.rule.sizes or ():
-            named = {spelling_of(a) for a in axes_of(pattern) if not number_of(a)} - {ELLIPSIS}
-            if name not in named:
-                raise MetaError(f"sizes gives {name!r}, which is no axis{suggestions(name, named)}")
+        return [template.regex(self.variables.numbers) for template in self.model]
 
 
 def parsed_rules(rules: Iterable[Rule]) -> list[ParsedRule]:
     if isinstance(rules, str | Mapping) or not isinstance(rules, Iterable):
         raise TypeError(f"rules is a list of Rule, found {rules!r}")
-    listed = list(rules)
-    for rule in listed:
+    parsed = []
+    for rule in rules:
         if not isinstance(rule, Rule):
             raise TypeError(f"rules is a list of Rule, and holds {rule!r}")
-    return [vars(rule)["_parsed"] for rule in listed]
+        parsed.append(rule._parsed)
+    return parsed
 
 
-def _as_names(names: Any, label: str) -> str | tuple[str, ...] | None:
+def _templates(
+    names: str | tuple[str, ...] | None, *, is_stored: bool, is_glob: bool
+) -> list[Template]:
+    if names is None:
+        return []
+    if isinstance(names, str):
+        names = (names,)
+    return [Template(name, is_stored=is_stored, is_glob=is_glob) for name in names]
+
+
+def _require_only_names(rule: Rule) -> None:
+    if rule.stored is None and rule.model is None:
+        raise MetaError("a rule needs a stored name or a model's path, and both are None")
+    if changed_fields(rule).keys() - {"optional"}:
+        raise MetaError("a rule that leaves tensors out takes no pattern, sizes, scale or offset")
+
+
+def _pattern_of(
+    rule: Rule, stored_count: int, model_count: int, variables: RuleVariables
+) -> AxisPattern:
+    text = rule.pattern
+    if text is None:
+        _require_no_axes(stored_count + model_count, variables)
+        text = _UNCHANGED
+    pattern = for_lists(parse_pattern(text), stored_count, model_count)
+    require_sound(pattern, variables)
+    if rule.sizes:
+        _require_axes_named(pattern, rule.sizes)
+    return pattern
+
+
+def _require_no_axes(name_count: int, variables: RuleVariables) -> None:
+    """Without a pattern, nothing says where listed tensors or a one-sided variable go."""
+    if name_count > 2:
+        raise MetaError(
+            'listed names need a pattern, such as "f d -> (f + f) d"; '
+            "to use one stored tensor twice, write two rules"
+        )
+    axes = variables.stacked + variables.unstacked
+    if axes:
+        example = " ".join([*variables.unstacked, "...", "->", *variables.stacked, "..."])
+        raise MetaError(
+            f"{{{axes[0]}}} is on one side only, so it is an axis; "
+            f'say where it goes with a pattern, such as "{example}"'
+        )
+
+
+def _require_axes_named(pattern: AxisPattern, sizes: GivenSizes) -> None:
+    names = set()
+    for axis in pattern.axes():
+        if axis.number is None and axis != ELLIPSIS:
+            names.add(axis.text)
+    for name, _ in sizes:
+        if name not in names:
+            hint = suggestions(name, names)
+            raise MetaError(f"sizes gives {name!r}, which is not an axis of the pattern{hint}")
+
+
+def _as_names(names: object, label: str) -> str | tuple[str, ...] | None:
     if names is None or isinstance(names, str):
         return names
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
@@ -197,23 +241,29 @@ def _as_names(names: Any, label: str) -> str | tuple[str, ...] | None:
     # One stored tensor may fill two parts of the model's, but no tensor has two sources.
     if label == "model" and len(set(names)) < len(names):
         raise MetaError(f"model lists a path twice, which would have two sources: {list(names)}")
-    return names[0] if len(names) == 1 else tuple(names)
+    listed: tuple[str, ...] = tuple(names)
+    return listed[0] if len(listed) == 1 else listed
 
 
-def _as_sizes(sizes: Any) -> Sizes | None:
-    if isinstance(sizes, str) or not isinstance(sizes, Iterable | None):
+def _as_sizes(sizes: object) -> GivenSizes | None:
+    if sizes is None:
+        return None
+    if isinstance(sizes, str) or not isinstance(sizes, Iterable):
         raise TypeError(f'sizes is a dict such as {{"k": 64}}, found {sizes!r}')
-    given = {str(k): as_int(n, "a size is an int") for k, n in dict(sizes or ()).items()}
+    given = {}
+    for name, size in dict(sizes).items():
+        given[str(name)] = as_int(size, "a size is an int")
     for name, size in given.items():
         if size < 0:
             raise MetaError(f"a size cannot be negative, found {name}={size}")
     return tuple(sorted(given.items())) or None
 
 
-def _as_finite(value: Any, label: str) -> float:
+def _as_finite(value: object, label: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{label} is a real number, found {value!r}")
     if not math.isfinite(value):
         raise MetaError(f"{label} is a finite number, found {value}")
     number = float(value)
+    # The defaults are ints, and `scale=1.0` must count as the default too.
     return int(number) if number in (0, 1) else number

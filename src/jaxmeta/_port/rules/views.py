@@ -9,7 +9,7 @@ A *block* is a `Box` of the axes, with a start and a stop for each axis. A `box`
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +17,10 @@ import numpy as np
 from ..._meta.host import HostArray
 from ..._meta.placement import Box
 from .fitting import Fit
-from .pieces import Piece, paired_pieces
+from .parts import PatternPart, paired_parts, shared_numbers
+from .patterns import Axis, Concatenation, Product, TensorPattern, size_of
 from .rule import ParsedRule
+from .templates import RuleVariables
 
 
 class StridedDim(NamedTuple):
@@ -60,32 +62,73 @@ class ViewPair(NamedTuple):
 
 
 def view_pairs(fit: Fit, rule: ParsedRule) -> list[ViewPair]:
-    stacked, unstacked = rule.stacked, rule.unstacked
+    """The views by which a rule moves data at these sizes. A part with no elements has none."""
+    return list(_view_pairs(fit, rule.variables))
+
+
+@functools.lru_cache(maxsize=4096)
+def _view_pairs(fit: Fit, variables: RuleVariables) -> tuple[ViewPair, ...]:
     pairs = []
-    for stored, model in paired_pieces(fit.pattern, fit.sizes):
-        names = dict.fromkeys([*stored.axes, *model.axes])
-        kept = [x for x in names if fit.sizes[x] != 1 or x in stacked or x in unstacked]
-        numbers = {name: number for number, name in enumerate(kept)}
-        if all(fit.sizes[name] for name in kept):
-            pairs.append(
-                ViewPair(
-                    _view_of(stored, numbers),
-                    _view_of(model, numbers),
-                    tuple((0, fit.sizes[name]) for name in kept),
-                    tuple(numbers[name] for name in stacked),
-                    tuple(numbers[name] for name in unstacked),
-                    repeats=not set(kept) <= {*stored.axes, *stacked},
-                )
-            )
-    return pairs
+    for stored, model in paired_parts(fit.pattern):
+        if all(fit.axis_sizes[axis] for axis in stored.axes + model.axes):
+            pairs.append(_view_pair(fit, variables, stored, model))
+    return tuple(pairs)
 
 
-def _view_of(piece: Piece, numbers: dict[str, int]) -> StridedView:
-    dims = tuple(
-        StridedDim(offset, tuple((numbers[axis], step) for axis, step in steps if axis in numbers))
-        for offset, steps in piece.dims
+def _view_pair(
+    fit: Fit, variables: RuleVariables, stored: PatternPart, model: PatternPart
+) -> ViewPair:
+    sizes = fit.axis_sizes
+    stacked = list(map(Axis, variables.stacked))
+    unstacked = list(map(Axis, variables.unstacked))
+    same_as_stored = shared_numbers(stored, model)
+    indices: dict[Axis, int] = {}
+    block: list[tuple[int, int]] = []
+    repeats = False
+    for axis in dict.fromkeys(stored.axes + model.axes):
+        # An axis of size 1 moves nothing, but a variable's is still needed to pick a tensor.
+        if sizes[axis] == 1 and axis not in stacked and axis not in unstacked:
+            continue
+        if axis in same_as_stored:
+            indices[axis] = indices[same_as_stored[axis]]
+            continue
+        indices[axis] = len(block)
+        block.append((0, sizes[axis]))
+        if axis not in stored.axes and axis not in stacked:
+            repeats = True
+    return ViewPair(
+        stored=_strided_view(fit.pattern.stored[stored.listed], stored, sizes, indices),
+        model=_strided_view(fit.pattern.model[model.listed], model, sizes, indices),
+        axes=tuple(block),
+        stacked=tuple(indices[axis] for axis in stacked),
+        unstacked=tuple(indices[axis] for axis in unstacked),
+        repeats=repeats,
     )
-    return StridedView(piece.slot, dims)
+
+
+def _strided_view(
+    tensor: TensorPattern, part: PatternPart, sizes: Mapping[Axis, int], indices: Mapping[Axis, int]
+) -> StridedView:
+    """Where a part lies in its tensor. `indices` numbers the axes that the view is to have."""
+    chosen_terms = iter(part.terms)
+
+    def lay_out(product: Product, unit: int) -> StridedDim:
+        """`unit` is the step of the product's last factor."""
+        offset = 0
+        steps: list[tuple[int, int]] = []
+        for position, factor in enumerate(product):
+            step = unit * size_of(product[position + 1 :], sizes)
+            if isinstance(factor, Concatenation):
+                chosen = next(chosen_terms)
+                skipped = sum(size_of(term, sizes) for term in factor.terms[:chosen])
+                inner = lay_out(factor.terms[chosen], step)
+                offset += skipped * step + inner.offset
+                steps += inner.steps
+            elif factor in indices:
+                steps.append((indices[factor], step))
+        return StridedDim(offset, tuple(steps))
+
+    return StridedView(part.listed, tuple(lay_out(dim, 1) for dim in tensor.dims))
 
 
 def pin_axes(block: Box, axes: Sequence[int], values: Sequence[int]) -> Box:
