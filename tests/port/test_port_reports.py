@@ -102,6 +102,13 @@ def test_the_odd_layer_in_a_stack_is_named():
         assert line.endswith("expected [2], found [1] in h.0.w")
 
 
+@pytest.mark.parametrize("shape", [("n",), (None,), None])
+def test_a_stored_shape_that_is_not_static_fits_nothing(shape):
+    stored = layers("h.{}.w", 2, count=3) | {"h.1.w": TensorMeta(shape, "float32")}
+    (line,) = lines_of({"w": f32(3, 2)}, stored, STACK)
+    assert line.endswith("expected [2], found [*] in h.1.w")
+
+
 def test_a_part_of_a_fused_tensor_cannot_go_unseen():
     rule = Rule("qkv", ["q", "k", "v"], "(d + d + d) -> d")
     (line,) = lines_of({"q": f32(2), "k": f32(2)}, {"qkv": f32(6)}, rule)
@@ -149,7 +156,7 @@ def test_one_error_lists_every_fault_before_a_weight_is_read(tmp_path, monkeypat
         "ok": np.ones(2),
     }
     jm.save(stored, tmp_path)
-    monkeypatch.setattr("jaxmeta._files.file.LocalFile.open", None)
+    monkeypatch.setattr("jaxmeta._files.raw.RawTensor.open", None)
     model = {"shape": f32(3), "dtype": f32(2), "missing": f32(2), "ok": f32(2)}
     with pytest.raises(jm.MismatchError, match="^4 of 5 tensors") as caught:
         jm.load(model, tmp_path, rules=[Rule("x", "rule")])
