@@ -1,41 +1,83 @@
 """What the writer and the reader agree on."""
 
+from collections.abc import Mapping
 from types import NoneType
+from typing import NamedTuple
 
 FORMAT = "jaxmeta"
-# A document has the oldest version that can hold it.
+# A document is written with the oldest version that can hold it.
 VERSIONS = (1, 2)
 MAX_LENGTH = 2**28
 MAX_NESTING = 100
 
-Types = tuple[type, ...]
 
-# For each object: its required fields, and its optional ones.
-SCHEMAS: dict[str, tuple[dict[str, Types], dict[str, Types]]] = {
-    "document": ({"format": (str,), "version": (int,), "value": (dict,)}, {}),
-    "tensor": (
-        {"shape": (list, NoneType), "dtype": (str, NoneType)},
-        {"name": (str,), "sharding": (dict,), "layout": (str,), "quant": (dict,), "bounds": (list,)}
-        | dict.fromkeys(("weak_type", "const"), (bool,)),
+class ObjectSchema(NamedTuple):
+    """The fields of one kind of JSON object, each with the Python types that it may parse to."""
+
+    required: Mapping[str, tuple[type, ...]]
+    optional: Mapping[str, tuple[type, ...]]
+
+
+SCHEMAS = {
+    "document": ObjectSchema(
+        required={"format": (str,), "version": (int,), "value": (dict,)},
+        optional={},
     ),
-    "sharding": (
-        dict.fromkeys(("axis_names", "axis_sizes", "axis_types", "spec"), (list,)),
-        {"memory_kind": (str,)},
+    "tensor": ObjectSchema(
+        required={"shape": (list, NoneType), "dtype": (str, NoneType)},
+        optional={
+            "name": (str,),
+            "sharding": (dict,),
+            "layout": (str,),
+            "quant": (dict,),
+            "bounds": (list,),
+            "weak_type": (bool,),
+            "const": (bool,),
+        },
     ),
-    "quant": (
-        {"scale": (dict,)},
-        {"zero_point": (dict,), "bits": (int,), "narrow": (bool,), "rounding": (str,)}
-        | dict.fromkeys(("axis", "block_size"), (int, list)),
+    "sharding": ObjectSchema(
+        required={
+            "axis_names": (list,),
+            "axis_sizes": (list,),
+            "axis_types": (list,),
+            "spec": (list,),
+        },
+        optional={"memory_kind": (str,)},
     ),
-    "array": ({"shape": (list,), "dtype": (str,), "values": (list,)}, {}),
-    "operation": (
-        {"name": (str,), "type": (str,), "order": (int,)}
-        | dict.fromkeys(("inputs", "outputs", "subgraphs"), (list,)),
-        {"flops": (int, str, NoneType)},
+    "quant": ObjectSchema(
+        required={"scale": (dict,)},
+        optional={
+            "zero_point": (dict,),
+            "bits": (int,),
+            "narrow": (bool,),
+            "rounding": (str,),
+            "axis": (int, list),
+            "block_size": (int, list),
+        },
     ),
-    "graph": (
-        {"name": (str, NoneType), "operations": (list,)}
-        | dict.fromkeys(("inputs", "outputs", "constants"), (dict,)),
-        {},
+    "array": ObjectSchema(
+        required={"shape": (list,), "dtype": (str,), "values": (list,)},
+        optional={},
+    ),
+    "operation": ObjectSchema(
+        required={
+            "name": (str,),
+            "type": (str,),
+            "order": (int,),
+            "inputs": (list,),
+            "outputs": (list,),
+            "subgraphs": (list,),
+        },
+        optional={"flops": (int, str, NoneType)},
+    ),
+    "graph": ObjectSchema(
+        required={
+            "name": (str, NoneType),
+            "operations": (list,),
+            "inputs": (dict,),
+            "outputs": (dict,),
+            "constants": (dict,),
+        },
+        optional={},
     ),
 }
