@@ -151,7 +151,7 @@ def test_external_weights_must_be_within_the_folder(save, tmp_path):
     for location in ("../outside", tmp_path / "outside", "link", "up/outside", "", "a\0"):
         path = save(external(location))
         assert jm.read(path)["w"].shape == W.shape
-        with pytest.raises(jm.ReadError, match="m.onnx: .*no file within its folder"):
+        with pytest.raises(jm.ReadError, match="m.onnx: .*not a file within its folder"):
             loaded(path)
     (folder / "sub").mkdir()
     W.tofile(folder / "sub/data")
@@ -174,7 +174,7 @@ def test_a_model_and_its_weights_may_both_be_links_as_in_the_hubs_cache(save, tm
         (external("."), "not a regular file"),
         (external("data", offset=4), "data: it is truncated"),
         (external("data", offset=-4), "has an offset and a length"),
-        (external("data", length=8), "takes 32,768 bytes, and is given 8"),
+        (external("data", length=8), "takes 32,768 bytes, but the file has 8 for it"),
         (holding(onnx.TensorProto(name="w", dims=[9], data_type=1, raw_data=b"1234")), "damaged"),
         (holding(onnx.TensorProto(name="w", dims=[9], data_type=1, raw_data=W.tobytes())), "given"),
     ],

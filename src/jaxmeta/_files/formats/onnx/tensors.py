@@ -1,28 +1,33 @@
 """An ONNX tensor's values, in the model's file or in one beside it."""
 
+from __future__ import annotations
+
 import functools
 import math
 import os
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...._meta.dtypes import BY_ONNX, packed_bytes
 from ...._meta.errors import ReadError
 from ...._meta.host import HostArray
-from ...._meta.tensor import TensorMeta
+from ...._meta.tensor import TensorMeta, known_dtype
 from ...errors import reading
 from ...file import LocalFile, require_file
 from ...source import TensorData
-from ..protos.skimming import Schema, Skimmed
-from ..protos.values import Decoded, Located, is_loadable
+from ..protos.skimming import SkimmedFile, SkimSchema
+from ..protos.values import FileRegion, LazyRawTensor, LibraryDecodedTensor, is_loadable
 
-# The numbers are those of onnx.proto.
+if TYPE_CHECKING:
+    from onnx import SparseTensorProto, TensorProto
+
+# The numbers of the fields in onnx.proto. Fields 5, 6, 7 and 11 list integers or strings.
 _FLOAT_DATA, _RAW_DATA, _DOUBLE_DATA, _DOC_STRING = 4, 9, 10, 12
-SCHEMA = Schema(
-    {
+SCHEMA = SkimSchema(
+    routes={
         "model": {7: "graph", 20: "training", 25: "function"},
         "training": {1: "graph", 2: "graph"},
         "function": {7: "node", 11: "attribute"},
@@ -34,97 +39,124 @@ SCHEMA = Schema(
     value_fields={_FLOAT_DATA, 5, 6, 7, _RAW_DATA, _DOUBLE_DATA, 11},
     mark_field=_DOC_STRING,
 )
-# A packed list of floats has the same bytes as raw data, for the dtypes that it is meant for.
-_PACKED_FIELDS = {1: _FLOAT_DATA, 14: _FLOAT_DATA, 11: _DOUBLE_DATA, 15: _DOUBLE_DATA}
+# For these data types, the packed list in this field has the same bytes as raw data would.
+_PACKED_FIELDS = {
+    1: _FLOAT_DATA,  # float32
+    14: _FLOAT_DATA,  # complex64
+    11: _DOUBLE_DATA,  # float64
+    15: _DOUBLE_DATA,  # complex128
+}
 _EXTERNAL = 1  # TensorProto's data location
+_MAX_OFFSET_DIGITS = 19
 
 
-def meta_of_tensor(tensor: Any, name: str) -> TensorMeta:
-    """`tensor` is dense or sparse."""
-    dtype = BY_ONNX.get(getattr(tensor, "values", tensor).data_type)
-    return TensorMeta(tuple(tensor.dims), dtype, name=name, const=True)
+def meta_of_tensor(tensor: TensorProto | SparseTensorProto, name: str) -> TensorMeta:
+    import onnx
+
+    dense = tensor.values if isinstance(tensor, onnx.SparseTensorProto) else tensor
+    return TensorMeta(tuple(tensor.dims), BY_ONNX.get(dense.data_type), name=name, const=True)
 
 
-class Values:
-    def __init__(self, skimmed: Skimmed, fetch_beside: Callable[[str], object]) -> None:
+class OnnxTensorReader:
+    """Reaches the values of one model's tensors. `fetch_beside` is that of `ReadOptions`."""
+
+    def __init__(self, skimmed: SkimmedFile, fetch_beside: Callable[[str], object]) -> None:
+        self._skimmed = skimmed
+        self._path = skimmed.file.path
         self._fetch_beside = fetch_beside
-        self._skimmed, self._path = skimmed, skimmed.file.path
-        self._files: dict[str, LocalFile] = {}
+        self._external_files: dict[str, LocalFile] = {}
 
-    def embedded(self, tensor: Any) -> HostArray | None:
-        """A dense tensor's values, if the model's own file holds valid ones."""
+    def embedded(self, tensor: TensorProto) -> HostArray | None:
+        """The tensor's values, read now, if the model's own file holds valid ones."""
+        if tensor.data_location == _EXTERNAL:
+            return None
         try:
-            return None if tensor.data_location == _EXTERNAL else self._decoded(tensor)
+            return self._decode(tensor)
         except (ValueError, TypeError, KeyError):
             return None
 
-    def data(self, tensor: Any, meta: TensorMeta) -> TensorData | None:
+    def data(self, tensor: TensorProto | SparseTensorProto, meta: TensorMeta) -> TensorData | None:
+        """A way to read the tensor's values later, if they are numbers."""
+        import onnx
+
         if not is_loadable(meta):
             return None
-        if hasattr(tensor, "indices"):
-            return Decoded(self._path, meta, functools.partial(self._dense, tensor))
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return LibraryDecodedTensor(self._path, meta, functools.partial(self._densify, tensor))
         if tensor.data_location == _EXTERNAL:
-            return Located(self._path, meta, functools.partial(self._external, tensor, meta))
-        gap = self._skimmed.gap(tensor.doc_string)
-        field = gap and gap.values
-        if field and field.number in (_RAW_DATA, _PACKED_FIELDS.get(tensor.data_type)):
-            place = self._skimmed.file, field.payload, field.stop - field.payload
-            return Located(self._path, meta, lambda: place)
-        return Decoded(self._path, meta, functools.partial(self._decoded, tensor))
+            return LazyRawTensor(self._path, meta, functools.partial(self._external, tensor, meta))
+        skipped = self._skimmed.skipped(tensor.doc_string)
+        raw_fields = (_RAW_DATA, _PACKED_FIELDS.get(tensor.data_type))
+        if skipped and skipped.values and skipped.values.number in raw_fields:
+            region = self._skimmed.region_of(skipped.values)
+            return LazyRawTensor(self._path, meta, lambda: region)
+        return LibraryDecodedTensor(self._path, meta, functools.partial(self._decode, tensor))
 
-    def _decoded(self, tensor: Any) -> HostArray:
+    def _decode(self, tensor: TensorProto) -> HostArray:
         from onnx import numpy_helper
 
-        gap = self._skimmed.gap(tensor.doc_string)
-        whole = self._skimmed.fill(tensor, gap) if gap else tensor
-        # ONNX would open whatever file the tensor names.
+        whole = self._skimmed.with_values(tensor, tensor.doc_string)
+        # `to_array` would open whatever file the tensor names, even outside the model's folder.
         if whole.data_location == _EXTERNAL:
             raise ValueError("they are in another file")
         return np.asarray(numpy_helper.to_array(whole))
 
-    def _whole(self, tensor: Any) -> HostArray:
-        meta = meta_of_tensor(tensor, tensor.name)
-        if (data := self.data(tensor, meta)) is None:
-            raise ValueError(f"they hold {meta}")
-        values = np.empty(tuple(tensor.dims), meta.dtype)
-        with data.open() as read:
-            read(tuple((0, size) for size in tensor.dims), values)
-        return values
-
-    def _dense(self, sparse: Any) -> HostArray:
-        values, indices = self._whole(sparse.values), self._whole(sparse.indices)
+    def _densify(self, sparse: SparseTensorProto) -> HostArray:
+        values = self._read_whole(sparse.values)
+        indices = self._read_whole(sparse.indices)
         shape = tuple(sparse.dims)
-        if indices.ndim == 2:
+        if indices.ndim == 2:  # a row of coordinates for each value
             indices = np.asarray(np.ravel_multi_index(tuple(indices.T), shape))
         if indices.shape != values.shape or indices.min(initial=0) < 0:
-            raise ValueError("their indices do not fit them")
+            raise ValueError("a sparse tensor needs one index for each value, and no negative one")
         dense = np.zeros(math.prod(shape), values.dtype)
         dense[indices] = values
         return dense.reshape(shape)
 
-    def _external(self, tensor: Any, meta: TensorMeta) -> tuple[LocalFile, int, int]:
-        given = {entry.key: entry.value for entry in tensor.external_data}
-        numbers = given.get("offset", "0"), given.get("length", packed_bytes(meta.size, meta.dtype))
-        if not all(str(number).isdecimal() and len(str(number)) < 20 for number in numbers):
-            raise ReadError(f"{meta} has an offset and a length of {numbers}")
-        location, (offset, length) = given.get("location", ""), map(int, numbers)
-        if location not in self._files:
+    def _read_whole(self, tensor: TensorProto) -> HostArray:
+        meta = meta_of_tensor(tensor, tensor.name)
+        data = self.data(tensor, meta)
+        if data is None:
+            raise ValueError(f"a sparse tensor's values and indices must be numbers, found {meta}")
+        values = np.empty(tuple(tensor.dims), meta.dtype)
+        whole_box = tuple((0, size) for size in tensor.dims)
+        with data.open() as read:
+            read(whole_box, values)
+        return values
+
+    def _external(self, tensor: TensorProto, meta: TensorMeta) -> FileRegion:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        default_length = packed_bytes(meta.size, known_dtype(meta))
+        offset = _byte_count(entries.get("offset", 0), "offset", meta)
+        length = _byte_count(entries.get("length", default_length), "length", meta)
+
+        location = entries.get("location", "")
+        if location not in self._external_files:
             self._fetch_beside(location)
-            self._files.setdefault(location, _beside(self._path, location))
-        file = self._files[location]
+            # If two threads get here, both must go on with the same version of the file.
+            self._external_files.setdefault(location, _file_beside(self._path, location))
+        file = self._external_files[location]
         with reading(file.path):
             if offset + length > file.path.stat().st_size:
                 raise ReadError(f"it is truncated: {meta} ends at byte {offset + length:,}")
-        return file, offset, length
+        return FileRegion(file, offset, length)
 
 
-def _beside(model: Path, location: Any) -> LocalFile:
-    """The file that a model names, which must be within its folder."""
-    refusal = ReadError(f"its weights are in {location!r}, which is no file within its folder")
+def _byte_count(value: str | int, key: str, meta: TensorMeta) -> int:
+    text = str(value)
+    if not text.isdecimal() or len(text) > _MAX_OFFSET_DIGITS:
+        raise ReadError(f"the external {key} of {meta} must be a number of bytes, found {value!r}")
+    return int(text)
+
+
+def _file_beside(model: Path, location: str | bytes) -> LocalFile:
+    """The file that a model names for its weights, which must be within the model's folder."""
+    refusal = ReadError(f"its weights are in {location!r}, which is not a file within its folder")
     if not isinstance(location, str) or not location or "\0" in location:
         raise refusal
-    # That flavour of path knows both separators, and drives.
-    if (named := PureWindowsPath(location)).anchor or ".." in named.parts:
+    # A Windows path knows both separators and drive letters, so this check holds on any system.
+    named = PureWindowsPath(location)
+    if named.anchor or ".." in named.parts:
         raise refusal
     real = Path(os.path.realpath(model.parent / location))
     # In the hub's cache, the model and its weights are both links into one other folder.

@@ -1,60 +1,76 @@
 """Finding a model's weights, wherever it keeps them."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ...._meta.naming import Namer
 from ...._meta.paths import join
 from ...source import StoredTensor
 from ..protos.values import is_shape_like
-from .nodes import nodes_of, require_text
-from .scales import Scope
+from .nodes import OnnxNode, nodes_of, require_text
+from .scopes import GraphScope
 from .tensors import meta_of_tensor
 
-# AttributeProto's types
-_TENSOR, _TENSORS, _SPARSE, _SPARSES = 4, 9, 11, 12
-_FLOAT, _INT64 = 1, 7  # TensorProto's
+if TYPE_CHECKING:
+    from onnx import AttributeProto, GraphProto, ModelProto, SparseTensorProto, TensorProto
+
+_NamedTensor: TypeAlias = "tuple[str, TensorProto | SparseTensorProto]"
+
+_TENSOR, _TENSORS, _SPARSE_TENSOR, _SPARSE_TENSORS = 4, 9, 11, 12  # AttributeProto's types
 
 
-class Weight(NamedTuple):
-    """`name` is the one that its own graph knows it by. The entry's key is unique in the model."""
+class OnnxWeight(NamedTuple):
+    """`name` is what its own graph calls it. The key of `stored` is unique in the whole model."""
 
     name: str
-    entry: StoredTensor
+    stored: StoredTensor
 
 
-def weights_in(model: Any, root: Scope) -> dict[Scope, list[Weight]]:
-    """The weights of each graph, from the main one on, and of each function."""
-    found: dict[Scope, list[Weight]] = {}
-    # The main graph's names mean what they say, so a weight from elsewhere takes none of them.
-    made = (name for node in root.nodes for name in node.outputs)
-    unique = Namer([*(value.name for value in root.graph.input), *made])
+def weights_in(model: ModelProto, main: GraphScope) -> dict[GraphScope, list[OnnxWeight]]:
+    """The weights of the main graph, then of its subgraphs, the functions and the training."""
+    weights: dict[GraphScope, list[OnnxWeight]] = {}
+    # Users look up the main graph's tensors by name, so no other graph's weight may take one.
+    main_names = [value.name for value in main.graph.input]
+    for node in main.nodes:
+        main_names += node.outputs
+    unique = Namer(main_names)
 
-    def add(scope: Scope, place: str, prefix: str) -> None:
-        weights = found[scope] = []
+    def add(scope: GraphScope, prefix: str, location: str) -> None:
+        """A key is `prefix/name`. If that is taken, it is `location/name`, as `if/0/w`."""
+        weights[scope] = []
         for name, tensor in dict(_tensors_in(scope)).items():
             require_text([name])
             key = join(prefix, name)
-            if scope is not root:
-                key = unique(join(place, name) if key in unique.repeats else key)
-            unique.repeats.setdefault(key, 0)
+            if scope is main:
+                unique.repeats.setdefault(key, 0)
+            elif key in unique.repeats:
+                key = unique(join(location, name))
+            else:
+                key = unique(key)
             meta = meta_of_tensor(tensor, key)
-            weights.append(Weight(name, StoredTensor(key, meta, scope.values.data(tensor, meta))))
+            stored = StoredTensor(key, meta, scope.reader.data(tensor, meta))
+            weights[scope].append(OnnxWeight(name, stored))
         for node in scope.nodes:
             for index, body in enumerate(scope.bodies_of(node)):
-                add(body, join(place, node.name or node.type, str(index)), prefix)
+                add(body, prefix, join(location, node.name or node.type, str(index)))
 
-    add(root, "", "")
+    add(main, prefix="", location="")
     for label, graph in _detached_graphs(model):
-        add(Scope(graph, nodes_of(graph), None, root.opset, root.values), label, label)
-    return found
+        scope = GraphScope(graph, nodes_of(graph), main.opset, main.reader)
+        add(scope, prefix=label, location=label)
+    return weights
 
 
-def _detached_graphs(model: Any) -> Iterator[tuple[str, Any]]:
-    """The functions and the training steps, which are no subgraph of any node."""
+def _detached_graphs(model: ModelProto) -> Iterator[tuple[str, GraphProto]]:
+    """The functions and the training steps, which no node has as a subgraph."""
+    import onnx
+
     for function in model.functions:
         require_text([function.name])
-        graph = type(model.graph)(node=function.node)
+        graph = onnx.GraphProto(node=function.node)
+        # The default of a function's attribute may be a weight too.
         graph.node.add(name="defaults", attribute=function.attribute_proto)
         yield function.name, graph
     for training in model.training_info:
@@ -62,31 +78,52 @@ def _detached_graphs(model: Any) -> Iterator[tuple[str, Any]]:
         yield "training/algorithm", training.algorithm
 
 
-def _tensors_in(scope: Scope) -> Iterator[tuple[str, Any]]:
-    yield from ((tensor.name, tensor) for tensor in scope.graph.initializer)
-    yield from ((sparse.values.name, sparse) for sparse in scope.graph.sparse_initializer)
-    # Some exporters keep weights in attributes, among the scalars and the shapes.
+def _tensors_in(scope: GraphScope) -> Iterator[_NamedTensor]:
+    for tensor in scope.graph.initializer:
+        yield tensor.name, tensor
+    for sparse in scope.graph.sparse_initializer:
+        yield sparse.values.name, sparse
     for order, node in enumerate(scope.nodes):
-        is_constant = node.type == "Constant" and any(node.outputs[:1])
-        has_lists = is_constant or node.domain == "ai.onnx.ml"
-        for entry in node.proto.attribute if node.type != "ConstantOfShape" else ():
-            for suffix, tensor in _held_by(entry, has_lists):
+        if node.type != "ConstantOfShape":  # Its attribute is only the value to fill with.
+            yield from _attribute_weights(node, order)
+
+
+def _attribute_weights(node: OnnxNode, order: int) -> Iterator[_NamedTensor]:
+    """Some exporters keep weights in attributes. The scalars and shapes there are not weights."""
+    is_constant = node.type == "Constant" and any(node.outputs[:1])
+    lists_are_tensors = is_constant or node.domain == "ai.onnx.ml"
+    for attribute in node.proto.attribute:
+        for suffix, tensor in _tensors_of(attribute, lists_are_tensors):
+            if not tensor.dims or is_shape_like(meta_of_tensor(tensor, ""), "int64"):
+                continue
+            if is_constant:
+                yield node.outputs[0], tensor
+            else:
                 owner = node.name or f"{node.type}_{order}"
-                name = node.outputs[0] if is_constant else f"{owner}/{entry.name}{suffix}"
-                if tensor.dims and not is_shape_like(meta_of_tensor(tensor, ""), "int64"):
-                    yield name, tensor
+                yield f"{owner}/{attribute.name}{suffix}", tensor
 
 
-def _held_by(attribute: Any, has_lists: bool) -> list[tuple[str, Any]]:
-    """An attribute's tensors, each with a suffix to its name. With `has_lists`, a list is one."""
+def _tensors_of(attribute: AttributeProto, lists_are_tensors: bool) -> list[_NamedTensor]:
+    """An attribute's tensors, each with a suffix for its name, such as `"/0"` in a list of them."""
     kind = attribute.type
-    if kind in (_TENSOR, _SPARSE):
-        return [("", attribute.t if kind == _TENSOR else attribute.sparse_tensor)]
-    if kind in (_TENSORS, _SPARSES):
+    if kind == _TENSOR:
+        return [("", attribute.t)]
+    if kind == _SPARSE_TENSOR:
+        return [("", attribute.sparse_tensor)]
+    if kind in (_TENSORS, _SPARSE_TENSORS):
         tensors = [*attribute.tensors, *attribute.sparse_tensors]
         return [(f"/{index}", tensor) for index, tensor in enumerate(tensors)]
-    if has_lists and (floats := attribute.floats):
-        return [("", type(attribute.t)(dims=[len(floats)], data_type=_FLOAT, float_data=floats))]
-    if has_lists and (ints := attribute.ints):
-        return [("", type(attribute.t)(dims=[len(ints)], data_type=_INT64, int64_data=ints))]
+    if lists_are_tensors and (attribute.floats or attribute.ints):
+        return [("", _list_as_tensor(attribute))]
     return []
+
+
+def _list_as_tensor(attribute: AttributeProto) -> TensorProto:
+    import onnx
+
+    floats, ints = attribute.floats, attribute.ints
+    if floats:
+        return onnx.TensorProto(
+            dims=[len(floats)], data_type=onnx.TensorProto.FLOAT, float_data=floats
+        )
+    return onnx.TensorProto(dims=[len(ints)], data_type=onnx.TensorProto.INT64, int64_data=ints)

@@ -1,24 +1,43 @@
-"""Parsing a protobuf file without its large tensors' values, whose places are noted instead."""
+"""Parsing a protobuf file without reading its large tensors' values.
 
+Protobuf's parser takes a whole message, weights and all. So the file's bytes are walked here first.
+A large tensor's values are skipped, and the tensor gets a short, unique *mark* in another of its
+fields. Protobuf parses what is left, and the mark later tells where in the file the values are.
+"""
+
+from __future__ import annotations
+
+import os
 import uuid
 from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
 
 from ...._meta.errors import ReadError
 from ...file import LocalFile
+from .values import FileRegion
 
-# Shape inference reads the values of small tensors only: shapes, axes and the like.
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
+M = TypeVar("M", bound="Message")
+
+# Smaller tensors keep their values, since shape inference reads shapes and axes from them.
 _LARGEST_KEPT_BYTES = 2**13
-_MAX_DEPTH = 100  # protobuf's own
+_MAX_DEPTH = 100  # protobuf's own limit
 # protobuf's wire types
-_VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_LONGEST_VARINT_BYTES = 10
 
 
-class Schema(NamedTuple):
-    """`routes` gives, by message and field number, the messages on the way to a `"tensor"`.
+class SkimSchema(NamedTuple):
+    """Where a format's messages keep tensors.
 
-    A large tensor loses its `value_fields`, and gains a mark in `mark_field`.
+    Attributes:
+        routes: For each kind of message, the fields that lead toward a `"tensor"`.
+            `{"graph": {1: "node"}}` says that field 1 of a graph is a node.
+        value_fields: The numbers of the fields that hold a tensor's values.
+        mark_field: The number of a tensor's string or bytes field that takes the mark.
     """
 
     routes: Mapping[str, Mapping[int, str]]
@@ -26,8 +45,8 @@ class Schema(NamedTuple):
     mark_field: int
 
 
-class Field(NamedTuple):
-    """Offsets in the file: of the tag, of what follows the tag and any length, and of the end."""
+class WireField(NamedTuple):
+    """One field of a message. Its tag is at `start`, and its contents are `payload` to `stop`."""
 
     number: int
     is_delimited: bool
@@ -36,118 +55,151 @@ class Field(NamedTuple):
     stop: int
 
 
-class Gap(NamedTuple):
-    """Where a tensor's whole message is, and the one field with its values, if it has just one."""
+class SkippedTensor(NamedTuple):
+    """A tensor whose values were skipped. Its whole message is `start` to `stop` in the file.
+
+    `values` is the field that holds them, if they are all in one run of bytes.
+    """
 
     start: int
     stop: int
-    values: Field | None
+    values: WireField | None
 
 
-class Skimmed:
-    def __init__(self, path: Path, schema: Schema) -> None:
-        self.file, self._schema = LocalFile(path), schema
-        # No file can hold a mark that is drawn only now.
-        self._prefix = uuid.uuid4().hex.encode()
-        self._gaps: dict[bytes, Gap] = {}
+class SkimmedFile:
+    def __init__(self, path: Path, schema: SkimSchema) -> None:
+        self.file = LocalFile(path)
+        self._schema = schema
+        # It is random, so that no text in the file can be mistaken for a mark.
+        self._mark_prefix = uuid.uuid4().hex
+        self._skipped: dict[bytes, SkippedTensor] = {}
 
-    def parse_into(self, message: Any, kind: str, label: str) -> Any:
-        """`kind` is the message's name in the schema, and `label` its name in an error."""
+    def parse_into(self, message: M, kind: str, label: str) -> M:
+        """`kind` is the message's name in the schema, and `label` is what an error calls it."""
         from google.protobuf.message import DecodeError
 
         with self.file.path.open("rb") as stream:
+            size = stream.seek(0, os.SEEK_END)
             try:
-                message.ParseFromString(self._skim(stream, kind, 0, stream.seek(0, 2), 0))
+                message.ParseFromString(self._skim(stream, kind, 0, size, depth=0))
             except (DecodeError, _MalformedError):
-                raise ReadError(f"it is truncated, or is no {label}") from None
+                raise ReadError(f"it is truncated, or is not {label}") from None
         return message
 
-    def gap(self, mark: str | bytes) -> Gap | None:
-        return self._gaps.get(mark.encode() if isinstance(mark, str) else mark)
+    def skipped(self, mark: str | bytes) -> SkippedTensor | None:
+        """The tensor that has `mark` in its mark field, or `None` if that one kept its values."""
+        if isinstance(mark, str):
+            mark = mark.encode()
+        return self._skipped.get(mark)
 
-    def fill(self, tensor: Any, gap: Gap) -> Any:
-        """A message like `tensor`, with the values that it lacks."""
+    def region_of(self, field: WireField) -> FileRegion:
+        return FileRegion(self.file, field.payload, field.stop - field.payload)
+
+    def with_values(self, tensor: M, mark: str | bytes) -> M:
+        """`tensor` itself if it kept its values, and otherwise its whole message, from the file."""
         from google.protobuf.message import DecodeError
 
+        skipped = self.skipped(mark)
+        if skipped is None:
+            return tensor
+        # An unbuffered read may return fewer bytes than were asked for.
         with self.file.open() as stream, open(stream.fileno(), "rb", closefd=False) as buffered:
-            whole = _bytes_at(buffered, gap.start, gap.stop)
+            encoded = _bytes_at(buffered, skipped.start, skipped.stop)
+        whole = type(tensor)()
         try:
-            return type(tensor).FromString(whole)
+            whole.ParseFromString(encoded)
         except DecodeError:
-            raise ValueError("they do not decode") from None
+            raise ValueError("protobuf cannot parse them") from None
+        return whole
 
-    def _skim(self, stream: Any, kind: str, start: int, stop: int, depth: int) -> bytes:
+    def _skim(self, stream: BinaryIO, kind: str, start: int, stop: int, depth: int) -> bytes:
+        """The message from `start` to `stop`, encoded again without its large tensors' values."""
         if depth > _MAX_DEPTH:
             raise _MalformedError
-        pieces, kept_from, dropped, count = [], start, None, 0
         routes = self._schema.routes.get(kind, {})
-        for field in _fields(stream, start, stop):
-            is_values = kind == "tensor" and field.number in self._schema.value_fields
+        pieces = []
+        copied_to = start
+        # Only the count and the last are kept, as an unpacked list has a field for each number.
+        value_count = 0
+        last_values = None
+        for field in _fields_in(stream, start, stop):
+            holds_values = kind == "tensor" and field.number in self._schema.value_fields
             is_large = field.is_delimited and field.stop - field.payload > _LARGEST_KEPT_BYTES
-            if not is_values and not (is_large and field.number in routes):
+            if not holds_values and not (is_large and field.number in routes):
                 continue
-            if kept_from < field.start:
-                pieces.append(_bytes_at(stream, kept_from, field.start))
-            kept_from = field.stop
-            if is_values:
-                dropped, count = field, count + 1
+            if copied_to < field.start:
+                pieces.append(_bytes_at(stream, copied_to, field.start))
+            copied_to = field.stop
+            if holds_values:
+                value_count += 1
+                last_values = field
             else:
-                inner = routes[field.number], field.payload, field.stop
-                pieces.append(_delimited(field.number, self._skim(stream, *inner, depth + 1)))
-        pieces.append(_bytes_at(stream, kept_from, stop))
-        if dropped:
-            mark = b"%s%d" % (self._prefix, len(self._gaps))
-            is_one_run = count == 1 and dropped.is_delimited
-            self._gaps[mark] = Gap(start, stop, dropped if is_one_run else None)
-            pieces.append(_delimited(self._schema.mark_field, mark))
+                inner_kind = routes[field.number]
+                inner = self._skim(stream, inner_kind, field.payload, field.stop, depth + 1)
+                pieces.append(_encode_field(field.number, inner))
+        pieces.append(_bytes_at(stream, copied_to, stop))
+
+        if last_values is not None:
+            is_one_run = value_count == 1 and last_values.is_delimited
+            mark = f"{self._mark_prefix}{len(self._skipped)}".encode()
+            self._skipped[mark] = SkippedTensor(start, stop, last_values if is_one_run else None)
+            pieces.append(_encode_field(self._schema.mark_field, mark))
         return b"".join(pieces)
 
 
 class _MalformedError(Exception):
-    """The bytes are not protobuf's."""
+    """The bytes are not in protobuf's wire format."""
 
 
-def _fields(stream: Any, start: int, stop: int) -> Iterator[Field]:
+def _fields_in(stream: BinaryIO, start: int, stop: int) -> Iterator[WireField]:
     while start < stop:
-        head = _bytes_at(stream, start, start + 20)  # A tag and a length take ten bytes at most.
-        tag, used = _varint(head, 0)
-        wire_type = tag & 7
+        head = _bytes_at(stream, start, start + 2 * _LONGEST_VARINT_BYTES)  # a tag and a length
+        tag, head_size = _decode_varint(head, 0)
+        number, wire_type = divmod(tag, 8)
         if wire_type == _DELIMITED:
-            length, used = _varint(head, used)
+            length, head_size = _decode_varint(head, head_size)
         elif wire_type == _VARINT:
-            length = _varint(head, used)[1] - used
-        elif wire_type in _FIXED_BYTES:
-            length = _FIXED_BYTES[wire_type]
+            _, varint_stop = _decode_varint(head, head_size)
+            length = varint_stop - head_size
+        elif wire_type == _FIXED64:
+            length = 8
+        elif wire_type == _FIXED32:
+            length = 4
         else:
             raise _MalformedError
-        end = start + used + length
-        if end > stop or tag < 8:
+        payload = start + head_size
+        field_stop = payload + length
+        if field_stop > stop or number == 0:
             raise _MalformedError
-        yield Field(tag >> 3, wire_type == _DELIMITED, start, start + used, end)
-        start = end
+        yield WireField(number, wire_type == _DELIMITED, start, payload, field_stop)
+        start = field_stop
 
 
-def _bytes_at(stream: Any, start: int, stop: int) -> bytes:
+def _bytes_at(stream: BinaryIO, start: int, stop: int) -> bytes:
     stream.seek(start)
-    return stream.read(stop - start)  # type: ignore[no-any-return]
+    return stream.read(stop - start)
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number that starts there, and the index after it."""
+def _decode_varint(data: bytes, start: int) -> tuple[int, int]:
+    """The number at `start`, and the index after it. Each byte has seven bits and a "more" flag."""
     value = shift = 0
-    for index in range(at, len(data)):
-        value |= (data[index] & 127) << shift
-        if data[index] < 128:
+    for index in range(start, len(data)):
+        value |= (data[index] & 0x7F) << shift
+        if data[index] < 0x80:
             return value, index + 1
         shift += 7
     raise _MalformedError
 
 
-def _delimited(number: int, payload: bytes) -> bytes:
-    head = bytearray()
-    for value in (number << 3 | _DELIMITED, len(payload)):
-        while value > 127:
-            head.append(value & 127 | 128)
-            value >>= 7
-        head.append(value)
-    return bytes(head) + payload
+def _encode_varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append((value & 0x7F) | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
+
+
+def _encode_field(number: int, payload: bytes) -> bytes:
+    """A length-delimited field."""
+    return _encode_varint(number * 8 + _DELIMITED) + _encode_varint(len(payload)) + payload

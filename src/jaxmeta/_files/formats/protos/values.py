@@ -3,19 +3,20 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...._meta.dtypes import BY_NAME, STRING, packed_bytes
 from ...._meta.errors import ReadError
 from ...._meta.host import HostArray
 from ...._meta.placement import Box
-from ...._meta.tensor import TensorMeta
+from ...._meta.shapes import static
+from ...._meta.tensor import TensorMeta, known_dtype
 from ...errors import reading
 from ...file import LocalFile
 from ...raw import RawTensor
 from ...source import RANDOM, SEQUENTIAL, Access, ReadBox
 
-# A shape, or the pads for one, has no more elements than this.
+# A constant that holds a shape, or the padding for one, has at most this many elements.
 _LONGEST_SHAPE = 64
 
 
@@ -24,17 +25,26 @@ def is_loadable(meta: TensorMeta) -> bool:
 
 
 def is_shape_like(meta: TensorMeta, *dtypes: str) -> bool:
-    """Whether it is a short list of such integers, as a graph has for its shapes and axes."""
+    """Whether it is a short vector of one of `dtypes`, as a graph's shapes and axes are."""
     is_short = meta.is_static and meta.ndim == 1 and meta.size <= _LONGEST_SHAPE
     return is_short and any(meta.dtype is BY_NAME[name] for name in dtypes)
 
 
-class Located(NamedTuple):
-    """Raw elements. `locate` gives their file, their offset and how many bytes they are given."""
+class FileRegion(NamedTuple):
+    file: LocalFile
+    offset: int
+    length: int
+
+
+class LazyRawTensor(NamedTuple):
+    """A `RawTensor` that is located only when it is opened, since its file may be another one.
+
+    So a model can be described without its external weights. `path` is the model's.
+    """
 
     path: Path
     meta: TensorMeta
-    locate: Callable[[], tuple[LocalFile, int, int]]
+    locate: Callable[[], FileRegion]
 
     @property
     def access(self) -> Access:
@@ -42,17 +52,20 @@ class Located(NamedTuple):
 
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadBox]:
-        shape: Any = self.meta.shape
+        dtype = known_dtype(self.meta)
         with reading(self.path):
-            file, offset, length = self.locate()
-            if length != (needed := packed_bytes(self.meta.size, self.meta.dtype)):
-                raise ReadError(f"{self.meta} takes {needed:,} bytes, and is given {length:,}")
-        with RawTensor(file, offset, shape, self.meta.dtype).open() as read:
+            region = self.locate()
+            needed = packed_bytes(self.meta.size, dtype)
+            if region.length != needed:
+                raise ReadError(
+                    f"{self.meta} takes {needed:,} bytes, but the file has {region.length:,} for it"
+                )
+        with RawTensor(region.file, region.offset, static(self.meta.shape), dtype).open() as read:
             yield read
 
 
-class Decoded(NamedTuple):
-    """Elements in an encoding that the format's library turns into a whole array."""
+class LibraryDecodedTensor(NamedTuple):
+    """A tensor that ONNX or TensorFlow must decode whole, before a box of it can be read."""
 
     path: Path
     meta: TensorMeta
@@ -67,14 +80,14 @@ class Decoded(NamedTuple):
         with reading(self.path):
             try:
                 values = self.decode()
-                if (values.shape, values.dtype) != (self.meta.shape, self.meta.dtype):
-                    raise ValueError(f"they come to {values.dtype}{list(values.shape)}")
+                if values.shape != self.meta.shape or values.dtype != self.meta.dtype:
+                    raise ValueError(f"they decode to {values.dtype}{list(values.shape)}")
             except ReadError:
                 raise
             except (ValueError, TypeError, LookupError) as error:
                 raise ReadError(f"the values of {self.meta} are damaged: {error}") from None
 
         def read(box: Box, out: HostArray) -> None:
-            out[...] = values[tuple(slice(*span) for span in box)]
+            out[...] = values[tuple(slice(start, stop) for start, stop in box)]
 
         yield read

@@ -1,18 +1,29 @@
-"""From a frozen graph, a SavedModel or a folder of its versions to the contents."""
+"""From a frozen graph, a SavedModel or a folder of its versions to a `Source`."""
+
+from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...._meta.errors import ReadError, import_extra, suggestions
 from ...._meta.graph import GraphMeta
 from ...errors import reading
 from ...file import require_file
-from ...source import ReadOptions, Source
-from ..protos.skimming import Skimmed
-from .constants import SCHEMA, Constants, is_weight
-from .graphs import NoGraphError, Reader, by_name, type_of
-from .nodes import VARIABLES, needed_nodes
+from ...source import ReadOptions, Source, StoredTensor
+from ..protos.skimming import SkimmedFile
+from .constants import (
+    SCHEMA,
+    constants_among,
+    weights_among,
+    weights_in_functions,
+    with_placeholders,
+)
+from .graphs import ImportedGraphDef, NoGraphError
+from .nodes import VARIABLE_TYPES, needed_nodes
 from .variables import INDEX, variables_in
+
+if TYPE_CHECKING:
+    from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 SAVED_MODEL = "saved_model.pb"
 _DEFAULT_SIGNATURE = "serving_default"
@@ -20,40 +31,36 @@ _DEFAULT_SIGNATURE = "serving_default"
 
 def read_graph_def(path: Path, options: ReadOptions) -> Source:
     tf = import_extra("tensorflow", "tensorflow")
-    skimmed = Skimmed(path, SCHEMA)
-    definition = skimmed.parse_into(tf.compat.v1.GraphDef(), "graph", "GraphDef")
-    if not definition.node or not all(node.name and node.op for node in definition.node):
-        raise ReadError("it is no GraphDef: it has no nodes, or one with no name or type")
-    constants = Constants(tf, skimmed)
+    skimmed = SkimmedFile(path, SCHEMA)
+    definition = skimmed.parse_into(tf.compat.v1.GraphDef(), "graph", "a GraphDef")
+    nodes = definition.node
+    if not nodes or not all(node.name and node.op for node in nodes):
+        raise ReadError("it is not a GraphDef: it has no nodes, or one with no name or type")
     try:
-        graph = _frozen_graph(Reader(tf, constants.stand_in(definition)), path.stem)
+        graph = ImportedGraphDef(with_placeholders(skimmed, definition)).frozen_graph(path.stem)
     except NoGraphError:
         if options.needs_graph:
             raise
         graph = None
-    nodes = definition.node
-    return Source([*constants.among(nodes), *constants.in_functions(definition, nodes)], graph)
-
-
-def _frozen_graph(reader: Reader, name: str) -> GraphMeta:
-    operations = reader.graph.get_operations()
-    # A GraphDef declares neither, so inputs are placeholders and outputs are what nothing reads.
-    inputs = [op.outputs[0] for op in operations if type_of(op) == "Placeholder"]
-    awaited = {before.name for op in operations for before in op.control_inputs}
-    last = [op for op in operations if not any(tensor.consumers() for tensor in op.outputs)]
-    outputs = [tensor for op in last if op.name not in awaited for tensor in op.outputs]
-    return reader.convert(operations, by_name(inputs), by_name(outputs), name)
+    tensors = list(constants_among(skimmed, nodes))
+    tensors += weights_in_functions(skimmed, definition, nodes)
+    return Source(tensors, graph)
 
 
 def read_versions(folder: Path, options: ReadOptions) -> Source | None:
     """The highest of a folder's numbered versions, which is what TensorFlow Serving takes."""
     if (folder / SAVED_MODEL).exists():
         return None
-    versions = [child for child in folder.iterdir() if child.name.isdecimal() and child.is_dir()]
-    if not any((version / SAVED_MODEL).exists() for version in versions):
+    names_by_version: dict[int, list[str]] = {}
+    has_model = False
+    for child in folder.iterdir():
+        if child.name.isdecimal() and child.is_dir():
+            names_by_version.setdefault(int(child.name), []).append(child.name)
+            has_model = has_model or (child / SAVED_MODEL).exists()
+    if not has_model:
         return None
-    highest = max(int(version.name) for version in versions)
-    newest = sorted(version.name for version in versions if int(version.name) == highest)
+
+    newest = sorted(names_by_version[max(names_by_version)])
     if len(newest) > 1:
         raise ReadError(f"{' and '.join(newest)} are the same version; name one of them")
     file = folder / newest[0] / SAVED_MODEL
@@ -65,58 +72,85 @@ def read_versions(folder: Path, options: ReadOptions) -> Source | None:
 
 
 def read_saved_model(path: Path, options: ReadOptions) -> Source:
-    tf = import_extra("tensorflow", "tensorflow")
+    import_extra("tensorflow", "tensorflow")
     from tensorflow.core.protobuf import saved_model_pb2
 
-    skimmed = Skimmed(path, SCHEMA)
-    model = skimmed.parse_into(saved_model_pb2.SavedModel(), "saved_model", "SavedModel")
-    # The one for serving comes last, and so prevails.
-    meta_graphs = sorted(model.meta_graphs, key=lambda g: "serve" in g.meta_info_def.tags)
+    skimmed = SkimmedFile(path, SCHEMA)
+    model = skimmed.parse_into(saved_model_pb2.SavedModel(), "saved_model", "a SavedModel")
+    # The one tagged "serve" is sorted last. It gives the weights, and wins a signature's name.
+    meta_graphs = sorted(model.meta_graphs, key=lambda each: "serve" in each.meta_info_def.tags)
     if not meta_graphs or not meta_graphs[-1].graph_def.node:
-        raise ReadError("it is truncated, or is no SavedModel: it has no graph")
-    constants = Constants(tf, skimmed)
+        raise ReadError("it is truncated, or is not a SavedModel: it has no graph")
     try:
-        graph = _signature_graph(constants, meta_graphs, options.signature)
+        graph = _signature_graph(skimmed, meta_graphs, options.signature)
     except NoGraphError:
         if options.needs_graph or options.signature is not None:
             raise
         graph = None
-    if graph and options.needs_graph:
+    if graph is not None and options.needs_graph:
         return Source.described(graph)
+
     served = meta_graphs[-1]
-    outputs = (x.name for entry in _signatures(served).values() for x in entry.outputs.values())
-    nodes = needed_nodes(served.graph_def, outputs)
-    stored = [*filter(is_weight, constants.among(nodes))]
-    stored += constants.in_functions(served.graph_def, nodes)
+    constants = _constant_weights(skimmed, served)
     if (path.parent / INDEX).exists():
-        return Source([*variables_in(tf, path.parent), *stored], graph)
-    if served.HasField("saver_def") and any(x.op in VARIABLES for x in served.graph_def.node):
-        raise ReadError(f"it has variables, and {INDEX} is missing; read_graph does without it")
-    return Source(stored, graph)
+        return Source([*variables_in(path.parent), *constants], graph)
+    has_variables = any(node.op in VARIABLE_TYPES for node in served.graph_def.node)
+    if has_variables and served.HasField("saver_def"):
+        raise ReadError(
+            f"it has variables, but {INDEX} is missing; restore that file, "
+            "or call read_graph, which does not need it"
+        )
+    return Source(constants, graph)
 
 
-def _signatures(meta_graph: Any) -> dict[str, Any]:
-    entries = meta_graph.signature_def.items()
-    return {key: entry for key, entry in entries if not key.startswith("__saved_model_")}
+def _constant_weights(skimmed: SkimmedFile, meta_graph: MetaGraphDef) -> list[StoredTensor]:
+    """The weights in the constants that any signature's outputs depend on."""
+    output_names = []
+    for signature in _signatures_of(meta_graph).values():
+        for output in signature.outputs.values():
+            output_names.append(output.name)
+    nodes = needed_nodes(meta_graph.graph_def, output_names)
+    weights = list(weights_among(skimmed, nodes))
+    weights += weights_in_functions(skimmed, meta_graph.graph_def, nodes)
+    return weights
+
+
+def _signatures_of(meta_graph: MetaGraphDef) -> dict[str, SignatureDef]:
+    """The model's signatures, without those that TensorFlow adds for its own use."""
+    signatures = {}
+    for name, signature in meta_graph.signature_def.items():
+        if not name.startswith("__saved_model_"):
+            signatures[name] = signature
+    return signatures
 
 
 def _signature_graph(
-    constants: Constants, meta_graphs: list[Any], signature: str | None
+    skimmed: SkimmedFile, meta_graphs: list[MetaGraphDef], wanted: str | None
 ) -> GraphMeta:
-    offered = {key: meta_graph for meta_graph in meta_graphs for key in _signatures(meta_graph)}
-    if not offered:
+    owners = {}
+    for meta_graph in meta_graphs:
+        for name in _signatures_of(meta_graph):
+            owners[name] = meta_graph
+    name = _choose_signature(list(owners), wanted)
+    definition = owners[name].graph_def
+    signature = owners[name].signature_def[name]
+
+    imported = ImportedGraphDef(with_placeholders(skimmed, definition))
+    declared = [*signature.inputs.values(), *signature.outputs.values()]
+    nodes = needed_nodes(definition, [info.name for info in declared])
+    return imported.signature_graph(signature, {node.name for node in nodes}, name)
+
+
+def _choose_signature(names: list[str], wanted: str | None) -> str:
+    if not names:
         raise NoGraphError("it has no signatures; save the model with signatures=")
-    if signature is None:
-        signature = next(iter(offered)) if len(offered) == 1 else _DEFAULT_SIGNATURE
-    if signature not in offered:
+    if wanted is None:
+        if len(names) == 1:
+            return names[0]
+        wanted = _DEFAULT_SIGNATURE
+    if wanted not in names:
         raise NoGraphError(
-            f"it has no signature {signature!r}; pass one of {sorted(offered)} as signature="
-            + suggestions(signature, offered)
+            f"it has no signature {wanted!r}; pass one of {sorted(names)} as signature="
+            + suggestions(wanted, names)
         )
-    definition, entry = offered[signature].graph_def, offered[signature].signature_def[signature]
-    reader = Reader(constants.tf, constants.stand_in(definition))
-    inputs, outputs = reader.declared(entry.inputs), reader.declared(entry.outputs)
-    ends = (info.name for info in (*entry.inputs.values(), *entry.outputs.values()))
-    needed = {node.name for node in needed_nodes(definition, ends)}
-    operations = [op for op in reader.graph.get_operations() if op.name in needed]
-    return reader.convert(operations, inputs, outputs, signature, with_variables=True)
+    return wanted
