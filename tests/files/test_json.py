@@ -87,6 +87,28 @@ def test_custom_containers_come_back_with_the_same_paths(library):
     assert dict(jm.from_json(jm.to_json(tree)).items()) == dict(tree.items())
 
 
+def test_the_given_tree_is_flattened_once():
+    flattened = []
+
+    @jax.tree_util.register_pytree_node_class
+    class Layer:
+        def __init__(self, weight):
+            self.weight = weight
+
+        def tree_flatten(self):
+            flattened.append(self)
+            return [self.weight], None
+
+        @classmethod
+        def tree_unflatten(cls, _, children):
+            return cls(*children)
+
+    layer = Layer(np.ones(2))
+    assert list(jm.from_json(jm.to_json({"layer": layer}))) == ["layer/0"]
+    # The other is a copy that holds metas, which is opened for its keys.
+    assert [node is layer for node in flattened] == [True, False]
+
+
 def test_a_traced_graph_round_trips():
     graph = jm.trace(lambda x: jax.lax.map(jax.numpy.sin, x * 2), TensorMeta(("n", 2), "f32"))
     assert jm.from_json(jm.to_json(graph)) == graph

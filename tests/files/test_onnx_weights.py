@@ -173,10 +173,13 @@ def test_a_model_and_its_weights_may_both_be_links_as_in_the_hubs_cache(save, tm
         (external("absent"), "absent: No such file"),
         (external("."), "not a regular file"),
         (external("data", offset=4), "data: it is truncated"),
-        (external("data", offset=-4), "has an offset and a length"),
+        (external("data", offset=-4), "offset of w.* must be a number of bytes, found '-4'"),
         (external("data", length=8), "takes 32,768 bytes, but the file has 8 for it"),
         (holding(onnx.TensorProto(name="w", dims=[9], data_type=1, raw_data=b"1234")), "damaged"),
-        (holding(onnx.TensorProto(name="w", dims=[9], data_type=1, raw_data=W.tobytes())), "given"),
+        (
+            holding(onnx.TensorProto(name="w", dims=[9], data_type=1, raw_data=W.tobytes())),
+            "takes 36 bytes, but the file has 32,768 for it",
+        ),
     ],
     ids=range(7),
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...._meta.dtypes import BY_ONNX
@@ -31,15 +31,20 @@ class _VisibleTensors:
     """The metas that a graph's nodes can name: its own, and those of the graphs around it."""
 
     def __init__(self, own: dict[str, TensorMeta], outer: _VisibleTensors | None) -> None:
-        self.by_name: MutableMapping[str, TensorMeta] = own
-        if outer is not None:
-            self.by_name = collections.ChainMap(own, outer.by_name)
+        self.own = own
+        self._outer = outer
+
+    def get(self, name: str) -> TensorMeta | None:
+        meta = self.own.get(name)
+        if meta is None and self._outer is not None:
+            return self._outer.get(name)
+        return meta
 
     def metas(self, names: Sequence[str]) -> tuple[TensorMeta | None, ...]:
         metas: list[TensorMeta | None] = []
         for name in names:
             if name:
-                metas.append(self.by_name.get(name) or altered(_UNKNOWN, name=name))
+                metas.append(self.get(name) or altered(_UNKNOWN, name=name))
             else:
                 metas.append(None)  # an optional input or output that is left out
         return tuple(metas)
@@ -141,10 +146,11 @@ class OnnxGraphConverter:
     def _add_quantization(self, scope: GraphScope, tensors: _VisibleTensors) -> None:
         weight_names = {weight.name for weight in self._weights.get(scope, ())}
         for name, uses in quant_constants_in(scope).items():
-            if name not in tensors.by_name:
+            plain = tensors.get(name)
+            if plain is None:
                 continue
-            # A `ChainMap` stores this in the graph's own tensors, and leaves the outer graph's.
-            meta = tensors.by_name[name] = with_quantization(tensors.by_name[name], uses)
+            meta = with_quantization(plain, uses)
+            tensors.own[name] = meta  # An outer graph's tensor stays plain in that graph.
             if name in weight_names and meta.quant is not None:
                 self._quantized_weights[scope, name] = meta
                 for constant in counted_in(meta.quant, uses[0]):

@@ -105,7 +105,7 @@ class SkimmedFile:
         # An unbuffered read may return fewer bytes than were asked for.
         with self.file.open() as stream, open(stream.fileno(), "rb", closefd=False) as buffered:
             encoded = _bytes_at(buffered, skipped.start, skipped.stop)
-        whole = type(tensor)()
+        whole: M = type(tensor)()
         try:
             whole.ParseFromString(encoded)
         except DecodeError:
