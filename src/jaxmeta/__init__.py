@@ -10,6 +10,7 @@ from ._check.report import Diff, Mismatch
 from ._files.formats.json.reader import from_json
 from ._files.formats.json.writer import to_json
 from ._files.reading import read, read_graph
+from ._meta.describing import describe
 from ._meta.dtypes import as_dtype, convert_dtype
 from ._meta.errors import MetaError, MismatchError, ReadError
 from ._meta.graph import GraphMeta, OperationMeta
@@ -17,7 +18,7 @@ from ._meta.quant import QuantParams
 from ._meta.sharding.shardings import shardings
 from ._meta.symbolic import abstract
 from ._meta.tensor import TensorMeta
-from ._meta.tree import TreeMeta, describe
+from ._meta.tree import TreeMeta
 from ._port.diffing import diff
 from ._port.loading import load
 from ._port.rules.rule import Rule

@@ -1,20 +1,24 @@
 """Hypothesis strategies for metas, and for arrays that match them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 
 from ._build.placing import Target, place
 from ._build.resolving import require_dtype
 from ._build.sample.limits import law_of
 from ._meta import dtypes as _dtypes
+from ._meta.dtypes import DType
 from ._meta.errors import MetaError, import_extra
+from ._meta.host import HostArray
 from ._meta.quant import QuantParams, scale_shape, stored_range
-from ._meta.shapes import Shape, dim_names, has_rank, is_variadic, ranked
+from ._meta.shapes import Dim, Shape, dim_names, has_rank, is_variadic, ranked, static
 from ._meta.tensor import TensorMeta, is_encoded, known_dtype
 from ._meta.tree import TreeMeta, flat_view, tree_of
+from ._meta.types import PyTree
 from ._quant.layouts import to_storage
 
 if TYPE_CHECKING:
@@ -27,14 +31,15 @@ __all__ = ["arrays", "dtypes", "shapes", "tensor_metas", "tree_metas"]
 _NUMERIC = ("bool", "int", "float", "complex")
 _NAMES = ("batch", "seq", "width")
 _STORED_DTYPES = (
-    *(f"{sign}int{bits}" for bits in (8, 4, 2, 16, 32) for sign in ("", "u")),
+    *("int8", "uint8", "int4", "uint4", "int2", "uint2", "int16", "uint16", "int32", "uint32"),
     *("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"),
 )
+_DIM_SIZES = st.integers(1, 4)
 _LETTERS = "NCHWD"
 _PACKED_LAYOUTS = {2: ["NC4"], 4: ["NHWC4", "NC4HW4", "NC8HW8"]}
 
 
-def dtypes(*, kinds: Sequence[str] = _NUMERIC, buildable: bool = True) -> st.SearchStrategy[Any]:
+def dtypes(*, kinds: Sequence[str] = _NUMERIC, buildable: bool = True) -> st.SearchStrategy[DType]:
     """Draws dtypes.
 
     Args:
@@ -52,7 +57,8 @@ def dtypes(*, kinds: Sequence[str] = _NUMERIC, buildable: bool = True) -> st.Sea
     dtype('complex64')
     """
     known = [*_dtypes.BY_NAME.values(), *map(_dtypes.as_dtype, ("key<fry>", "key<rbg>"))]
-    if unknown := set(kinds) - {_dtypes.traits(dtype).kind for dtype in known}:
+    unknown = set(kinds) - {_dtypes.traits(dtype).kind for dtype in known}
+    if unknown:
         raise MetaError(f"unknown kinds of dtype: {sorted(unknown)}")
     chosen = st.sampled_from([dtype for dtype in known if _dtypes.traits(dtype).kind in kinds])
     if not buildable:
@@ -84,23 +90,25 @@ def shapes(
     >>> find(jm.strategies.shapes(min_size=1), lambda shape: len(shape) == 2)
     (1, 1)
     """
-    dims: st.SearchStrategy[Any] = st.integers(min_size, max_size)
+    dims: st.SearchStrategy[Dim] = st.integers(min_size, max_size)
     if not static:
         names = st.sampled_from(_NAMES)
         dims |= names | st.none() | names.map("2*{}".format) | names.map("{} + 1".format)
     return st.lists(dims, min_size=min_rank, max_size=max_rank).map(tuple)
 
 
-_any_dtypes, _any_shapes = dtypes, shapes
+# The arguments of `tensor_metas` hide these two names.
+_any_dtypes = dtypes
+_any_shapes = shapes
 
 
 @st.composite
 def tensor_metas(
     draw: st.DrawFn,
     *,
-    dtypes: st.SearchStrategy[Any] | None = None,
-    shapes: st.SearchStrategy[Any] | None = None,
-    mesh: Any = None,
+    dtypes: st.SearchStrategy[object] | None = None,
+    shapes: st.SearchStrategy[Sequence[object] | None] | None = None,
+    mesh: Mesh | AbstractMesh | None = None,
     quantized: bool = False,
     layouts: bool = False,
 ) -> TensorMeta:
@@ -120,34 +128,42 @@ def tensor_metas(
     >>> find(jm.strategies.tensor_metas(), lambda meta: meta.size == 2).shape
     (2,)
     """
-    if quantized and dtypes is None:
+    if dtypes is None and quantized:
         dtypes = st.sampled_from(_STORED_DTYPES)
+    elif dtypes is None:
+        dtypes = _any_dtypes().filter(_has_zero)
+    if shapes is None:
+        shapes = _any_shapes()
     meta = draw(_plain_metas(dtypes, shapes, mesh))
     if layouts and meta.shape and has_rank(meta.shape) and meta.ndim <= len(_LETTERS):
         orders = st.permutations(_LETTERS[: meta.ndim]).map("".join)
         packed = [] if mesh is not None else _PACKED_LAYOUTS.get(meta.ndim, [])
         meta = meta.replace(layout=draw(st.one_of(orders, *map(st.just, packed))))
-    return meta.replace(quant=draw(_quant_params(meta)), weak_type=False) if quantized else meta
+    if quantized:
+        meta = meta.replace(quant=draw(_quant_params(meta)), weak_type=False)
+    return meta
 
 
 @st.composite
 def _quant_params(draw: st.DrawFn, meta: TensorMeta) -> QuantParams:
     shape = ranked(meta.shape)
+    dtype = known_dtype(meta)
     sized = [axis for axis, dim in enumerate(shape) if isinstance(dim, int)]
     axes = draw(st.permutations(sized))[: draw(st.integers(0, 2))]
     block_size = draw(st.none() | st.integers(1, 3)) if axes and meta.is_static else None
-    sizes: Any = scale_shape(axes, block_size, shape)
+    sizes = static(scale_shape(axes, block_size, shape))
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     scale = random.uniform(0.01, 2, sizes).astype(np.float32)
-    row = _dtypes.traits(meta.dtype)
+    row = _dtypes.traits(dtype)
     if row.kind == "float":
         return QuantParams(scale, axis=axes, block_size=block_size)
-    bits, narrow = draw(st.none() | st.integers(2, row.bits)), draw(st.booleans())
-    low, high = map(int, stored_range(meta.dtype, bits, narrow))
+    bits = draw(st.none() | st.integers(2, row.bits))
+    narrow = draw(st.booleans())
+    low, high = map(int, stored_range(dtype, bits, narrow))
     points = random.integers(low, high, draw(st.sampled_from([(), sizes])), endpoint=True)
     return QuantParams(
         scale,
-        np.asarray(points).astype(meta.dtype),
+        np.asarray(points).astype(dtype),
         bits=bits,
         axis=axes,
         block_size=block_size,
@@ -157,28 +173,37 @@ def _quant_params(draw: st.DrawFn, meta: TensorMeta) -> QuantParams:
 
 
 @st.composite
-def _plain_metas(draw: st.DrawFn, dtypes: Any, shapes: Any, mesh: Any) -> TensorMeta:
-    meta = TensorMeta(
-        draw(_any_shapes() if shapes is None else shapes),
-        draw(_any_dtypes().filter(_has_zero) if dtypes is None else dtypes),
-        name=draw(st.none() | st.sampled_from(("x", "kernel", "dense/bias"))),
-    )
-    kind = _dtypes.traits(meta.dtype).kind
+def _plain_metas(
+    draw: st.DrawFn,
+    dtypes: st.SearchStrategy[object],
+    shapes: st.SearchStrategy[Sequence[object] | None],
+    mesh: Mesh | AbstractMesh | None,
+) -> TensorMeta:
+    names = st.none() | st.sampled_from(("x", "kernel", "dense/bias"))
+    meta = TensorMeta(draw(shapes), draw(dtypes), name=draw(names))
+    kind = _dtypes.traits(known_dtype(meta)).kind
+    # About one in four is weakly typed.
     if kind in ("int", "float", "complex") and draw(st.booleans()) and draw(st.booleans()):
         meta = meta.replace(weak_type=True)
     if mesh is None or kind in ("string", "float0"):
         return meta
+    return _draw_sharded(draw, meta, mesh)
+
+
+def _draw_sharded(draw: st.DrawFn, meta: TensorMeta, mesh: Mesh | AbstractMesh) -> TensorMeta:
+    """`meta`, with some dims split, and multiplied so that their splits are even."""
     shape = list(ranked(meta.shape))
-    spec: list[Any] = [None] * len(shape)
+    spec: list[str | None] = [None] * len(shape)
+    unsplit = {axis: dim for axis, dim in enumerate(shape) if type(dim) is int}
     for name, ways in mesh.shape.items():
-        free = [axis for axis, dim in enumerate(shape) if spec[axis] is None and type(dim) is int]
-        axis = draw(st.sampled_from([None, *free]))
+        axis = draw(st.sampled_from([None, *unsplit]))
         if axis is not None:
-            shape[axis], spec[axis] = shape[axis] * ways, name
+            shape[axis] = unsplit.pop(axis) * ways
+            spec[axis] = name
     return meta.replace(shape=shape, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
 
 
-def _has_zero(dtype: Any) -> bool:
+def _has_zero(dtype: DType) -> bool:
     return bool(np.zeros((), dtype) == 0)
 
 
@@ -199,7 +224,7 @@ def tree_metas(
     1
     """
 
-    def containers(children: st.SearchStrategy[Any]) -> st.SearchStrategy[Any]:
+    def containers(children: st.SearchStrategy[PyTree]) -> st.SearchStrategy[PyTree]:
         items = st.lists(children, max_size=3)
         keys = st.sampled_from(("a", "b", "bias", "layer"))
         return st.dictionaries(keys, children, max_size=3) | items | items.map(tuple)
@@ -209,7 +234,7 @@ def tree_metas(
 
 
 @st.composite
-def arrays(draw: st.DrawFn, metas: Any) -> Any:
+def arrays(draw: st.DrawFn, metas: PyTree) -> PyTree:
     """Draws arrays that match metas, placed as they say, with finite values within the bounds.
 
     Args:
@@ -225,63 +250,85 @@ def arrays(draw: st.DrawFn, metas: Any) -> Any:
     >>> find(jm.strategies.arrays(jm.TensorMeta(("n",), "int8")), lambda x: len(x) > 1).shape
     (2,)
     """
-    flat, sizes = flat_view(metas), st.integers(1, 4)
-    many = dim_names(dim for meta in flat.metas for dim in meta.shape or () if is_variadic(dim))
-    drawn = {x: draw(shapes(max_rank=2) if x in many else sizes) for x in sorted(flat.dim_names())}
-    flat = flat_view(tree_of(flat).bind(drawn))
-
-    def draw_array(_: str, meta: TensorMeta) -> Any:
-        require_dtype(known_dtype(meta), "data", "jax")
-        dims = (...,) if meta.shape is None else meta.shape
-        shape: list[Any] = []
-        for dim in dims:
-            shape += (
-                draw(shapes(max_rank=2)) if dim is ... else [draw(sizes) if dim is None else dim]
-            )
-        meta = meta.replace(shape=shape)
-        values = _draw_values(draw, meta)
-        if is_encoded(meta):
-            values = to_storage(np, meta, values)
-        if _dtypes.traits(meta.dtype).kind in ("string", "float0"):
-            return values
-        return place(values, Target(values.shape, meta.dtype, "jax", meta.sharding, meta.weak_type))
-
-    return flat.rebuild(flat.each(draw_array))
+    flat = flat_view(metas)
+    variadic_names: set[str] = set()
+    for meta in flat.metas:
+        variadic_names |= dim_names(filter(is_variadic, meta.shape or ()))
+    sizes: dict[str, Shape | int] = {}
+    for name in sorted(flat.dim_names()):
+        if name in variadic_names:
+            sizes[name] = draw(shapes(max_rank=2))
+        else:
+            sizes[name] = draw(_DIM_SIZES)
+    flat = flat_view(tree_of(flat).bind(sizes))
+    return flat.rebuild(flat.each(lambda _, meta: _draw_array(draw, meta)))
 
 
-def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> Any:
-    shape: Any = meta.shape
-    row = _dtypes.traits(meta.dtype)
+def _draw_array(draw: st.DrawFn, meta: TensorMeta) -> object:
+    dtype = known_dtype(meta)
+    require_dtype(dtype, "data", "jax")
+    meta = meta.replace(shape=_draw_unknown_dims(draw, meta.shape))
+    values = _draw_values(draw, meta)
+    if is_encoded(meta):
+        values = to_storage(np, meta, values)
+    if _dtypes.traits(dtype).kind in ("string", "float0"):
+        return values
+    return place(values, Target(values.shape, dtype, "jax", meta.sharding, meta.weak_type))
+
+
+def _draw_unknown_dims(draw: st.DrawFn, shape: Shape | None) -> list[Dim]:
+    if shape is None:
+        shape = (...,)
+    dims: list[Dim] = []
+    for dim in shape:
+        if dim is ...:
+            dims += draw(shapes(max_rank=2))
+        elif dim is None:
+            dims.append(draw(_DIM_SIZES))
+        else:
+            dims.append(dim)
+    return dims
+
+
+def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> jax.Array | HostArray:
+    shape = static(meta.shape)
+    dtype = known_dtype(meta)
+    row = _dtypes.traits(dtype)
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     if row.kind == "string":
-        words = np.array(draw(st.lists(st.text(max_size=4), min_size=1, max_size=4)), meta.dtype)
-        return np.asarray(words[random.integers(len(words), size=shape)], meta.dtype)
+        words = np.array(draw(st.lists(st.text(max_size=4), min_size=1, max_size=4)), dtype)
+        return np.asarray(words[random.integers(len(words), size=shape)], dtype)
     if row.kind == "float0":
-        return np.zeros(shape, meta.dtype)
+        return np.zeros(shape, dtype)
     if row.kind == "key":
-        impl = _dtypes.key_impl(meta.dtype)
         data = random.integers(2**32, size=(*shape, row.bits // 32), dtype=np.uint32)
-        return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=impl)
+        return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=_dtypes.key_impl(dtype))
     if meta.bounds is not None:
-        law, limits = law_of(meta, shape)
-        least, most = limits[-2:]
-        if row.kind != "float":
-            inner = random.integers(least, most, shape, law.working, endpoint=True)
-        else:
-            share = random.uniform(size=shape)
-            inner = np.clip(least * (1 - share) + most * share, least, most)
-        # Bugs gather at the ends.
-        ends = random.integers(8, size=shape)
-        return np.where(ends == 0, least, np.where(ends == 1, most, inner)).astype(meta.dtype)
+        return _values_within_bounds(random, meta)
     if row.kind in ("bool", "int"):
-        low, high = _dtypes.integer_range(meta.dtype)
+        low, high = _dtypes.integer_range(dtype)
         if meta.quant is not None:
-            low, high = map(int, stored_range(meta.dtype, meta.quant.bits, meta.quant.narrow))
+            low, high = map(int, stored_range(dtype, meta.quant.bits, meta.quant.narrow))
         wide = np.int64 if low else np.uint64
-        return random.integers(low, high, shape, wide, endpoint=True).astype(meta.dtype)
+        return random.integers(low, high, shape, wide, endpoint=True).astype(dtype)
     values = random.uniform(0.25, 4, shape)
-    if _has_zero(meta.dtype):
+    if _has_zero(dtype):
         values = values * random.integers(-1, 2, shape)
     if row.kind == "complex":
         values = values + 1j * random.uniform(-4, 4, shape)
-    return np.asarray(values).astype(meta.dtype)
+    return np.asarray(values).astype(dtype)
+
+
+def _values_within_bounds(random: np.random.Generator, meta: TensorMeta) -> HostArray:
+    shape = static(meta.shape)
+    dtype = known_dtype(meta)
+    law, limits = law_of(meta, shape)
+    least, most = limits[-2:]
+    if _dtypes.traits(dtype).kind != "float":
+        inner = random.integers(least, most, shape, law.working, endpoint=True)
+    else:
+        share = random.uniform(size=shape)
+        inner = np.clip(least * (1 - share) + most * share, least, most)
+    # Bugs gather at the ends, so each end gets an eighth of the values.
+    ends = random.integers(8, size=shape)
+    return np.where(ends == 0, least, np.where(ends == 1, most, inner)).astype(dtype)

@@ -200,7 +200,7 @@ def test_like_ranks_between_rules_and_axes(auto_mesh):
     ("options", "message"),
     [
         ({"like": {"x": T((2,), "f32")}}, "no tensor on a mesh"),
-        ({"like": PARAMS}, "no path of like's"),
+        ({"like": PARAMS}, "like matches no tensor; one of its paths must be the end"),
         ({"uneven": "pad"}, "uneven is"),
         ({"memory_kind": "host"}, "pinned_host"),
         ({"rules": {"x": P("modle")}}, "has no axis 'modle'"),

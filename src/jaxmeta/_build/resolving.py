@@ -15,7 +15,7 @@ from .._meta.errors import MetaError
 from .._meta.flat import FlatTree
 from .._meta.settings import is_tracing
 from .._meta.symbolic import buildable_shape, varying_here
-from .._meta.tensor import TensorMeta, array_spec, known_dtype
+from .._meta.tensor import TensorMeta, array_spec, error_about, known_dtype
 from .._meta.types import DeviceLike
 from .memory import rounded_and_exact
 from .placing import Library, Target
@@ -141,7 +141,7 @@ def _require_possible_size(meta: TensorMeta, shape: tuple[int, ...], dtype: DTyp
         if isinstance(dim, int) and dim > 0:
             nbytes *= dim
     if nbytes > _MAX_BYTES:
-        raise MetaError(f"{meta} spans {rounded_and_exact(nbytes)}: no machine holds that")
+        raise error_about(meta, f"spans {rounded_and_exact(nbytes)}: no machine holds that")
 
 
 def _within_trace(sharding: Sharding, meta: TensorMeta) -> Sharding | None:

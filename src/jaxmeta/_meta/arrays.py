@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
 LibraryArray: TypeAlias = "jax.Array | HostArray | np.generic | jax.ShapeDtypeStruct | torch.Tensor"
+_WIDER_DTYPES = {int: ("int64", "uint64"), float: ("float64",), complex: ("complex128",)}
 
 
 class Shaped(Protocol):
@@ -29,7 +30,7 @@ class Shaped(Protocol):
 
 
 class ArraySpec(NamedTuple):
-    """All that tells one array's type from another's. It hashes and compares at C speed."""
+    """An array's type. It is a tuple so that hashing and comparing it run no Python code."""
 
     shape: Shape | None
     dtype: DType | None
@@ -54,13 +55,13 @@ def is_tensor(x: object) -> TypeGuard[Shaped]:
     """Whether `x` is an array of any library, a `Ref`, or a description of one."""
     if is_array(x):
         return True
-    # NumPy itself and its scalar types have both attributes.
+    # The `numpy` module and classes such as `np.float32` have both attributes too.
     is_instance = not isinstance(x, str | type | types.ModuleType)
     return is_instance and hasattr(x, "dtype") and hasattr(x, "shape")
 
 
 def has_values(x: object) -> bool:
-    """Whether a tensor is more than a description."""
+    """Whether a tensor has data, unlike a meta or a `ShapeDtypeStruct`."""
     return hasattr(type(x), "__array__") or isinstance(x, jax.Ref)
 
 
@@ -87,15 +88,24 @@ def spec_of_array(x: Shaped | complex) -> ArraySpec:
         sharding = x.sharding if x.committed else None
         return ArraySpec(x.shape, as_dtype(x.dtype), sharding, getattr(x, "weak_type", False))
     if isinstance(x, jax.ShapeDtypeStruct):
-        return ArraySpec(as_shape(x.shape), as_dtype(x.dtype), _stated(x.sharding), x.weak_type)
+        sharding = _unless_meshless(x.sharding)
+        return ArraySpec(as_shape(x.shape), as_dtype(x.dtype), sharding, x.weak_type)
     if is_number(x):
         return ArraySpec((), _dtype_holding(x), None, True)
     if type(x) is bool:
         return ArraySpec((), as_dtype(bool), None, False)
     if isinstance(x, jax.Ref):
-        return spec_of_aval(jax.typeof(x))._replace(sharding=x.sharding if x.committed else None)
+        sharding = x.sharding if x.committed else None
+        return spec_of_aval(jax.typeof(x))._replace(sharding=sharding)
+    return _spec_of_foreign(x)
+
+
+def _spec_of_foreign(x: Any) -> ArraySpec:
+    """The type of another library's array, which is known only by its `shape` and its `dtype`."""
     try:
-        shape = None if getattr(x.shape, "rank", 0) is None else as_shape(tuple(x.shape))
+        # TensorFlow marks an unknown rank with `rank=None`.
+        has_rank = getattr(x.shape, "rank", 0) is not None
+        shape = as_shape(tuple(x.shape)) if has_rank else None
         return ArraySpec(shape, as_dtype(x.dtype), None, False)
     except TypeError:
         raise MetaError(
@@ -106,16 +116,19 @@ def spec_of_array(x: Shaped | complex) -> ArraySpec:
 
 def spec_of_aval(aval: Any) -> ArraySpec:
     """The type of a value inside a trace."""
-    shape, dtype, varying = as_shape(aval.shape), as_dtype(aval.dtype), varying_axes(aval)
-    return ArraySpec(shape, dtype, _traced(aval), aval.weak_type, varying)
+    shape = as_shape(aval.shape)
+    dtype = as_dtype(aval.dtype)
+    sharding = _traced_sharding(aval.sharding, aval.memory_space)
+    return ArraySpec(shape, dtype, sharding, aval.weak_type, varying_axes(aval))
 
 
 def varying_axes(aval: Any) -> frozenset[str]:
+    """The axes of a `shard_map` that a traced value, or the value in a `Ref`, differs along."""
     return frozenset(getattr(aval, "inner_aval", aval).manual_axis_type.varying)
 
 
 def buffers_of(array: jax.Array) -> list[int]:
-    """The addresses of a JAX array's memory here, or none if its backend does not tell them."""
+    """The addresses of an array's shards in this process, or none if its backend hides them."""
     try:
         if array.sharding.num_devices == 1:
             return [array.unsafe_buffer_pointer()]
@@ -124,22 +137,26 @@ def buffers_of(array: jax.Array) -> list[int]:
         return []
 
 
-def _dtype_holding(number: Any) -> DType:
-    wider = {int: ("int64", "uint64"), float: ("float64",), complex: ("complex128",)}
-    for dtype in map(as_dtype, (type(number), *wider[type(number)])):
+def _dtype_holding(number: complex) -> DType:
+    """JAX's default dtype for a Python number, or a wider one if the number does not fit that."""
+    for candidate in (type(number), *_WIDER_DTYPES[type(number)]):
+        dtype = as_dtype(candidate)
         if holds(dtype, number):
             return dtype
-    raise MetaError(f"an int of {number.bit_length()} bits fits no dtype")
+    raise MetaError(f"an int of {int(number.real).bit_length()} bits fits no dtype")
 
 
-def _stated(sharding: Sharding | None) -> Sharding | None:
-    return None if isinstance(sharding, NamedSharding) and sharding.mesh.empty else sharding
+def _unless_meshless(sharding: Sharding | None) -> Sharding | None:
+    """JAX gives a value that has no sharding one on an empty mesh."""
+    if isinstance(sharding, NamedSharding) and sharding.mesh.empty:
+        return None
+    return sharding
 
 
-def _traced(aval: Any) -> Sharding | None:
+def _traced_sharding(sharding: NamedSharding, memory_space: object) -> Sharding | None:
     """A tracer knows its sharding along Explicit mesh axes only."""
-    sharding: NamedSharding = aval.sharding
     if not sharding.mesh.explicit_axes:
         return None
-    on_host = aval.memory_space == jax.memory.Space.Host
-    return sharding.with_memory_kind("pinned_host") if on_host else sharding
+    if memory_space == jax.memory.Space.Host:
+        return sharding.with_memory_kind("pinned_host")
+    return sharding

@@ -1,55 +1,84 @@
-"""What Flax's boxes around tensors say: NNX's Variables, and Linen's `Partitioned`."""
+"""The logical names in Flax's boxes around tensors: NNX's Variables and Linen's `Partitioned`."""
 
-import sys
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
+from .imported import imported_class
+from .placement import SpecEntry
+from .types import TreeDef
+
+# The field that holds the names has changed between Flax's releases, and differs in Linen.
+_NAME_FIELDS = ("out_sharding", "sharding_names", "names")
+
 
 class Annotation(NamedTuple):
-    """A spec of logical names, and the pairs that the box itself has to translate them."""
+    """A box's logical names, and its own rules: pairs of a logical name and mesh axes."""
 
-    names: tuple[Any, ...]
-    table: tuple[Any, ...]
+    names: tuple[SpecEntry, ...]
+    rules: tuple[Hashable, ...]
     # NNX lets `vmap` stack a tensor and leave its names as they were. Linen does not.
     may_be_stacked: bool
 
 
-def annotations_in(structure: Any) -> dict[int, Annotation]:
+def annotations_in(structure: TreeDef) -> dict[int, Annotation]:
     """The annotation of each leaf that has one, by its position."""
-    found = {}
-    for position, box in _boxes_in(structure, "flax.core.meta.AxisMetadata", "flax.nnx.Variable"):
-        if is_variable := hasattr(type(box), "get_metadata"):
-            fields = box.get_metadata()
-        else:
-            fields = getattr(box, "metadata", None) or vars(box)
-        names = next(
-            filter(None, map(fields.get, ("out_sharding", "sharding_names", "names"))), None
-        )
-        names = getattr(names, "spec", names)
-        if isinstance(names, tuple | list | jax.P):
-            table = fields.get("sharding_rules") or fields.get("rules") or ()
-            found[position] = Annotation(_frozen(tuple(names)), _frozen(table), is_variable)
-    return found
+    annotations = {}
+    classes = _linen_box_class() + imported_class("flax.nnx", "Variable")
+    for position, box_structure in _boxes_in(structure, classes):
+        annotation = _annotation_of(box_structure.unflatten([position]))
+        if annotation is not None:
+            annotations[position] = annotation
+    return annotations
 
 
-def linen_box_positions(structure: Any) -> list[int]:
+def linen_box_positions(structure: TreeDef) -> list[int]:
     """The position of each leaf that a Linen box holds."""
-    return [position for position, _ in _boxes_in(structure, "flax.core.meta.AxisMetadata")]
+    return [position for position, _ in _boxes_in(structure, _linen_box_class())]
 
 
-def _boxes_in(structure: Any, *names: str) -> list[tuple[int, Any]]:
-    """Each box that holds one leaf, with that leaf's position."""
-    # A box can only exist once its owner has imported Flax.
-    places = (name.rpartition(".") for name in names)
-    classes = tuple(getattr(sys.modules[m], name) for m, _, name in places if m in sys.modules)
+def _linen_box_class() -> tuple[type, ...]:
+    return imported_class("flax.core.meta", "AxisMetadata")
+
+
+def _boxes_in(structure: TreeDef, classes: tuple[type, ...]) -> Iterator[tuple[int, TreeDef]]:
+    """The structure of each box that holds one leaf, with that leaf's position."""
     if not classes:
-        return []
-    numbered = structure.unflatten(range(structure.num_leaves))
-    nodes = jax.tree.leaves(numbered, lambda node: isinstance(node, classes))
-    held = ((jax.tree.leaves(node), node) for node in nodes if type(node) is not int)
-    return [(positions[0], node) for positions, node in held if len(positions) == 1]
+        return
+    position = 0
+    waiting = [structure]
+    while waiting:
+        node = waiting.pop()
+        type_and_data = node.node_data()
+        if type_and_data is None:  # A leaf.
+            position += 1
+        elif issubclass(type_and_data[0], classes):
+            if node.num_leaves == 1:
+                yield position, node
+            position += node.num_leaves
+        else:
+            waiting.extend(reversed(node.children()))
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, tuple | list) else value
+def _annotation_of(box: object) -> Annotation | None:
+    fields: Mapping[str, object]
+    if hasattr(box, "get_metadata"):
+        fields = box.get_metadata()
+    else:
+        fields = getattr(box, "metadata", None) or vars(box)
+    names = next(filter(None, map(fields.get, _NAME_FIELDS)), None)
+    # NNX also takes a whole `NamedSharding`.
+    names = getattr(names, "spec", names)
+    if not isinstance(names, tuple | list | jax.P):
+        return None
+    rules = fields.get("sharding_rules") or fields.get("rules") or ()
+    is_nnx = hasattr(box, "get_metadata")
+    return Annotation(_hashable(tuple(names)), _hashable(rules), may_be_stacked=is_nnx)
+
+
+def _hashable(value: object) -> Any:
+    """`value`, with a tuple for each list in it."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_hashable, value))
+    return value

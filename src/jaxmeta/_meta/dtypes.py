@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 import jax
@@ -10,8 +9,10 @@ import ml_dtypes
 import numpy as np
 
 from .errors import MetaError, suggestions
+from .imported import imported_class
 
-# JAX's dtype of PRNG keys is one too, as in JAX's own annotations, though its class is another.
+# This also stands for JAX's dtype of PRNG keys, as in JAX's own annotations, though that is not a
+# NumPy dtype.
 DType: TypeAlias = np.dtype[np.generic]
 Kind: TypeAlias = Literal["bool", "int", "float", "complex", "key", "float0", "string"]
 
@@ -22,7 +23,7 @@ class Traits(NamedTuple):
     bits: int
     onnx: int | None = None
     safetensors: str | None = None
-    # A table and no trial, because XLA aborts the process on some of the others.
+    # Whether XLA can make an array of it. Trying is no way to find out: XLA may abort the process.
     buildable: bool = True
 
 
@@ -66,17 +67,37 @@ _TABLE = (
     Traits("string", "string", 0, 8),
 )
 
-STRING: DType = np.dtypes.StringDType()
-_TYPES = {**vars(np), **vars(ml_dtypes), "float0": jax.dtypes.float0, "string": STRING}
-# Older releases of ml_dtypes lack the newest types.
-BY_NAME: dict[str, DType] = {
-    row.name: np.dtype(_TYPES[row.name]) for row in _TABLE if row.name in _TYPES
-}
-_TRAITS = {BY_NAME[row.name]: row for row in _TABLE if row.name in BY_NAME}
-_INTERNED = {dtype: dtype for dtype in _TRAITS}
-_STATES = {dtype.type: dtype.__reduce__()[2] for dtype in _TRAITS if dtype.isbuiltin == 2}
-BY_ONNX = {row.onnx: dtype for dtype, row in _TRAITS.items() if row.onnx}
-BY_SAFETENSORS = {row.safetensors: dtype for dtype, row in _TRAITS.items() if row.safetensors}
+BY_NAME: dict[str, DType] = {}
+BY_ONNX: dict[int, DType] = {}
+BY_SAFETENSORS: dict[str, DType] = {}
+_TRAITS: dict[DType, Traits] = {}
+# Each dtype as its own key. `as_dtype` returns these objects, so its results compare with `is`.
+_INTERNED: dict[DType, DType] = {}
+# The pickled state of each of ml_dtypes' types, as the installed release has it.
+_STATES: dict[type, object] = {}
+
+
+def _fill_tables() -> None:
+    types = {**vars(np), **vars(ml_dtypes)}
+    types["float0"] = jax.dtypes.float0
+    types["string"] = np.dtypes.StringDType()
+    for row in _TABLE:
+        if row.name not in types:  # Older releases of ml_dtypes lack the newest types.
+            continue
+        dtype = np.dtype(types[row.name])
+        BY_NAME[row.name] = dtype
+        _TRAITS[dtype] = row
+        _INTERNED[dtype] = dtype
+        if row.onnx is not None:
+            BY_ONNX[row.onnx] = dtype
+        if row.safetensors is not None:
+            BY_SAFETENSORS[row.safetensors] = dtype
+        if dtype.isbuiltin == 2:
+            _STATES[dtype.type] = dtype.__reduce__()[2]
+
+
+_fill_tables()
+STRING = BY_NAME["string"]
 
 _KEY_IMPLS = {
     "key<fry>": "threefry2x32",
@@ -89,17 +110,26 @@ _KEY_IMPLS = {
 _LIBRARIES = ("torch", "numpy", "np", "jax.numpy", "jnp", "ml_dtypes", "tf")
 _TORCH_NAMES = {"float": "float32", "int": "int32", "cfloat": "complex64", "chalf": "complex32"}
 _SHORT_FORMS = {"float": ("f", "fp"), "int": ("i",), "uint": ("u",), "complex": ("c",)}
+
+
+def _regular_aliases() -> dict[str, str]:
+    """The name behind each spelling that follows a pattern: `fp16`, `f8e5m2` or `f8_e4m3`."""
+    aliases = {}
+    for name in BY_NAME:
+        stem = name.rstrip("0123456789")
+        for short in _SHORT_FORMS.get(stem, ()):
+            aliases[short + name.removeprefix(stem)] = name
+        if "_" in name:
+            joined = name.replace("_", "")
+            aliases[joined] = name
+            aliases[joined.replace("float", "f")] = name
+    for code, dtype in BY_SAFETENSORS.items():
+        aliases[code.lower()] = _TRAITS[dtype].name
+    return aliases
+
+
 _ALIASES = {
-    **{
-        short + name.removeprefix(stem): name
-        for stem, shorts in _SHORT_FORMS.items()
-        for short in shorts
-        for name in BY_NAME
-        if name.startswith(stem) and name.removeprefix(stem).isdigit()
-    },
-    **{name.replace("_", ""): name for name in BY_NAME},
-    **{name.replace("float", "f").replace("_", ""): name for name in BY_NAME if "_" in name},
-    **{code.lower(): _TRAITS[dtype].name for code, dtype in BY_SAFETENSORS.items()},
+    **_regular_aliases(),
     "half": "float16",
     "single": "float32",
     "double": "float64",
@@ -117,10 +147,18 @@ _ALIASES = {
     "c8": "complex64",
     "c16": "complex128",
 }
+# NumPy reads the number in "i8" as bytes, and JAX and safetensors read it as bits.
 _AMBIGUOUS = {
-    **{f"i{n}": (f"int{n}", f"int{8 * n}") for n in (1, 2, 4, 8)},
-    **{f"u{n}": (f"uint{n}", f"uint{8 * n}") for n in (1, 2, 4, 8)},
-    **dict.fromkeys(("fp8", "float8"), ("float8_e4m3fn", "float8_e5m2")),
+    "i1": ("int1", "int8"),
+    "i2": ("int2", "int16"),
+    "i4": ("int4", "int32"),
+    "i8": ("int8", "int64"),
+    "u1": ("uint1", "uint8"),
+    "u2": ("uint2", "uint16"),
+    "u4": ("uint4", "uint32"),
+    "u8": ("uint8", "uint64"),
+    "fp8": ("float8_e4m3fn", "float8_e5m2"),
+    "float8": ("float8_e4m3fn", "float8_e5m2"),
     "f4": ("float4_e2m1fn", "float32"),
     "f8": ("float8_e4m3fn or another float8", "float64"),
     "float": ("float32", "float64"),
@@ -150,14 +188,20 @@ def as_dtype(x: object) -> DType:
     if isinstance(x, str):
         return _from_name(x)
     if isinstance(x, type):
-        # Python's own number types stand for JAX's current defaults.
-        is_python = x in (int, float, complex)
-        return as_dtype(jax.dtypes.canonicalize_dtype(x) if is_python else np.dtype(x))
+        if x in (int, float, complex):
+            # Python's own number types stand for JAX's current defaults.
+            return as_dtype(jax.dtypes.canonicalize_dtype(x))
+        return as_dtype(np.dtype(x))
     if type(x) is int:
         if x not in BY_ONNX:
             raise MetaError(f"{x} is no ONNX dtype code")
         return BY_ONNX[x]
-    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].dtype):
+    return _from_library_object(x)
+
+
+def _from_library_object(x: Any) -> DType:
+    """The dtype for another library's dtype, or for anything that has a `dtype`."""
+    if isinstance(x, imported_class("torch", "dtype")):
         return _from_name(str(x))
     if hasattr(x, "as_numpy_dtype"):  # TensorFlow's
         return _from_name(x.base_dtype.name)
@@ -188,14 +232,17 @@ def convert_dtype(x: object, to: str) -> Any:
     """
     dtype = as_dtype(x)
     row = traits(dtype)
+    converted: object
     if to == "numpy":
         converted = None if row.kind == "key" else dtype
     elif to == "torch":
         import torch
 
         converted = vars(torch).get(row.name)
-    elif to in ("onnx", "safetensors"):
-        converted = getattr(row, to)
+    elif to == "onnx":
+        converted = row.onnx
+    elif to == "safetensors":
+        converted = row.safetensors
     else:
         raise MetaError(f'expected "numpy", "torch", "onnx" or "safetensors", found {to!r}')
     if converted is None:
@@ -214,11 +261,12 @@ def dtype_name(dtype: DType | None) -> str:
 
 def key_impl(dtype: DType) -> Any:
     """The generator behind a dtype of PRNG keys."""
-    found = []
+    # JAX tells it only for an array, and a traced one takes no memory.
+    impls = []
     jax.eval_shape(
-        lambda key: found.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), dtype)
+        lambda key: impls.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), dtype)
     )
-    return found[0]
+    return impls[0]
 
 
 @overload
@@ -234,8 +282,8 @@ def canonical_dtype(dtype: DType | None) -> DType | None:
 
 def allows_explicit_x64() -> bool:
     """Whether JAX makes a 64-bit array on request, though it narrows what comes from the host."""
-    settings: Any = jax.config
-    return bool(settings.jax_explicit_x64_dtypes.name == "ALLOW")
+    config: Any = jax.config  # Its settings are attributes that it adds as it runs.
+    return bool(config.jax_explicit_x64_dtypes.name == "ALLOW")
 
 
 def require_held(dtype: DType) -> None:
@@ -256,7 +304,7 @@ def require_buildable(dtype: DType) -> None:
 
 
 def pickled_dtype(dtype: DType | None) -> str | DType | None:
-    """The name, where there is one. Other libraries' own pickles do not outlive their releases."""
+    """What to pickle: the name if there is one, since a pickled dtype suits only one release."""
     name = dtype_name(dtype)
     return name if name in BY_NAME or name in _KEY_IMPLS else dtype
 
@@ -264,8 +312,9 @@ def pickled_dtype(dtype: DType | None) -> str | DType | None:
 def unpickled_dtype(found: object) -> DType | None:
     """The dtype that a pickle held, by its name or as an object."""
     if isinstance(found, np.dtype) and found.type in _STATES:
-        # Unpickling writes the flags of the ml_dtypes that made the pickle into the one shared
-        # dtype, which then no table finds, JAX's included.
+        # All users of one of ml_dtypes' types share one dtype object. Unpickling overwrites its
+        # flags with those of the release that made the pickle. That changes its hash, so that no
+        # dict finds it any more, JAX's included. NumPy's stub lacks the method that undoes this.
         found.__setstate__(_STATES[found.type])  # type: ignore[attr-defined]
     return None if found is None else as_dtype(found)
 
@@ -273,7 +322,9 @@ def unpickled_dtype(found: object) -> DType | None:
 def packed_bytes(count: int, dtype: DType | None) -> int:
     """The bytes that `count` elements take with no gaps between them."""
     if dtype is None:
-        raise MetaError("its bytes are unknown, as its dtype is")
+        raise MetaError(
+            "cannot count the bytes: the dtype is unknown; state it with .replace(dtype=...)"
+        )
     if dtype is STRING:
         raise MetaError("the bytes of strings depend on their values")
     return -(-count * traits(dtype).bits // 8)
@@ -285,7 +336,9 @@ def integer_range(dtype: DType, bits: int | None = None) -> tuple[int, int]:
     if row.kind == "bool":
         return 0, 1
     count = 1 << (bits or row.bits)
-    return (0, count - 1) if row.name.startswith("u") else (-count // 2, count // 2 - 1)
+    if row.name.startswith("u"):
+        return 0, count - 1
+    return -count // 2, count // 2 - 1
 
 
 def holds(dtype: DType, number: complex) -> bool:
@@ -306,7 +359,7 @@ def _key_traits(dtype: DType) -> tuple[DType, Traits]:
     return dtype, Traits(str(dtype), "key", 8 * dtype.itemsize)
 
 
-def _from_numpy(dtype: np.dtype[Any]) -> DType:
+def _from_numpy(dtype: DType) -> DType:
     if dtype.kind in "UT":
         return STRING
     native = dtype.newbyteorder("=")

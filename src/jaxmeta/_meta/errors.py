@@ -19,6 +19,8 @@ class MetaError(ValueError):
     """
 
     __module__ = "jaxmeta"
+    # The path that `located` last put before the message.
+    _location: str | None = None
 
 
 class MismatchError(MetaError):
@@ -66,12 +68,12 @@ def names_its_file(error: Exception) -> bool:
 
 
 class _AlsoBuiltIn(MetaError):
-    """A `MetaError` that is one of Python's errors too. Tracebacks give the name that is public."""
+    """A `MetaError` that is one of Python's errors too. Tracebacks show it as `MetaError`."""
 
     def __init_subclass__(cls) -> None:
         cls.__module__, cls.__qualname__ = "jaxmeta", "MetaError"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (type(self).__name__, self.args)
 
 
@@ -99,22 +101,35 @@ class ExistsError(_AlsoBuiltIn, FileExistsError):
     __str__ = MetaError.__str__
 
 
-def _unpickle(name: str, args: tuple[Any, ...]) -> Exception:
-    return next(cls for cls in _AlsoBuiltIn.__subclasses__() if cls.__name__ == name)(*args)
+def _unpickle(name: str, args: tuple[object, ...]) -> Exception:
+    # Stored pickles name this function.
+    classes = {cls.__name__: cls for cls in _AlsoBuiltIn.__subclasses__()}
+    return classes[name](*args)
 
 
 def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a terminal shows them and obeys none."""
+    """`text` with control characters escaped, so that a terminal does not act on them."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(map(_escaped, text))
+
+
+def _escaped(char: str) -> str:
+    return char if char.isprintable() else ascii(char)[1:-1]
 
 
 def located(path: str | None, error: E) -> E:
     """`error`, with the place where it arose before its message."""
     if path:
         error.args = (f"{printable(path)}: {error}",)
+        if isinstance(error, MetaError):
+            error._location = path
     return error
+
+
+def is_located_at(error: MetaError, path: str) -> bool:
+    """Whether `located` has put `path` at the front of this error's message."""
+    return error._location == path
 
 
 @contextlib.contextmanager
@@ -129,7 +144,9 @@ def locating(path: str | None) -> Iterator[None]:
 def suggestions(name: str, known: Iterable[str]) -> str:
     """A clause that offers the known names nearest to `name`, or nothing."""
     nearest = difflib.get_close_matches(name, list(known), n=3, cutoff=0.6)
-    return f"; did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+    if not nearest:
+        return ""
+    return f"; did you mean {' or '.join(map(repr, nearest))}?"
 
 
 def format_bytes(count: int) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import operator
 import re
 from collections.abc import Callable, Mapping
@@ -22,7 +21,7 @@ _FUNCTIONS = {"min": "min", "max": "max", "floordiv": "//", "mod": "%"}
 
 
 class Call(NamedTuple):
-    """An operation that a polynomial cannot absorb."""
+    """A `//`, `%`, `min` or `max` that does not simplify, and so stays as a factor."""
 
     symbol: str
     left: Polynomial
@@ -39,7 +38,10 @@ Factors: TypeAlias = tuple[str | Call, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Polynomial:
-    """A sum of products with integer coefficients. JAX's own would assume that no dim is 0."""
+    """A sum of terms, each some factors and an integer scale: `2*a*b` is `(("a", "b"), 2)`.
+
+    JAX's own symbolic dims would not do, since they assume that no dim is 0.
+    """
 
     terms: tuple[tuple[Factors, int], ...]
 
@@ -51,63 +53,68 @@ class Polynomial:
     def of(value: Polynomial | Call | str | int) -> Polynomial:
         if isinstance(value, Polynomial):
             return value
-        return _sum([((), value) if isinstance(value, int) else ((value,), 1)])
+        if isinstance(value, int):
+            return _sum([((), value)])
+        return _sum([((value,), 1)])
 
     @property
     def constant(self) -> int | None:
-        has_names = any(factors for factors, _ in self.terms)
-        return None if has_names else sum(coefficient for _, coefficient in self.terms)
+        """The value, if it has no names."""
+        constant = 0
+        for factors, scale in self.terms:
+            if factors:
+                return None
+            constant += scale
+        return constant
 
     @functools.cached_property
     def names(self) -> frozenset[str]:
-        return frozenset(
-            name
-            for factors, _ in self.terms
-            for factor in factors
-            for name in (
-                [factor] if isinstance(factor, str) else factor.left.names | factor.right.names
-            )
-        )
+        names: set[str] = set()
+        for factors, _ in self.terms:
+            for factor in factors:
+                if isinstance(factor, str):
+                    names.add(factor)
+                else:
+                    names |= factor.left.names | factor.right.names
+        return frozenset(names)
 
     @property
     def never_falls(self) -> bool:
         """Whether it is sure that a larger size of a name never gives a smaller value."""
-
-        def rises(factor: str | Call, is_alone: bool) -> bool:
-            if isinstance(factor, str):
-                return True
-            symbol, left, right = factor
-            # In a product, a factor that goes below zero would turn the others round.
-            is_signed = any(scale < 0 for _, scale in (*left.terms, *right.terms))
-            is_plain = symbol in ("min", "max") or (symbol == "//" and (right.constant or 0) > 0)
-            return (
-                is_plain and left.never_falls and right.never_falls and (is_alone or not is_signed)
-            )
-
-        return all(
-            scale > 0 and rises(factor, len(factors) == 1)
-            for factors, scale in self.terms
-            for factor in factors
-        )
+        for factors, scale in self.terms:
+            if factors and scale < 0:
+                return False
+            for factor in factors:
+                if isinstance(factor, Call) and not _never_falls(factor, len(factors) > 1):
+                    return False
+        return True
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         """The value for ints, polynomials or JAX's symbolic dims. Other names stay as they are."""
-
-        def value_of(factor: str | Call) -> Any:
-            if isinstance(factor, str):
-                return values[factor] if factor in values else Polynomial.of(factor)
-            return _apply(
-                factor.symbol, factor.left.evaluate(values), factor.right.evaluate(values)
-            )
-
-        return sum(math.prod(map(value_of, factors)) * scale for factors, scale in self.terms)
+        total: Polynomial | int = 0
+        for factors, scale in self.terms:
+            product: Polynomial | int = 1
+            for factor in factors:
+                if isinstance(factor, Call):
+                    left = factor.left.evaluate(values)
+                    product *= _apply(factor.symbol, left, factor.right.evaluate(values))
+                elif factor in values:
+                    product *= values[factor]
+                else:
+                    product *= Polynomial.of(factor)
+            total += product * scale
+        return total
 
     def __add__(self, other: Polynomial | int) -> Polynomial:
         return _sum([*self.terms, *Polynomial.of(other).terms])
 
     def __mul__(self, other: Polynomial | int) -> Polynomial:
         others = Polynomial.of(other).terms
-        return _sum([(a + b, m * n) for a, m in self.terms for b, n in others])
+        products = []
+        for factors, scale in self.terms:
+            for other_factors, other_scale in others:
+                products.append((factors + other_factors, scale * other_scale))
+        return _sum(products)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -119,38 +126,70 @@ class Polynomial:
     def _text(self) -> str:
         text = ""
         for factors, scale in self.terms:
-            is_alone = len(factors) == 1 and abs(scale) == 1 and (scale > 0 or bool(text))
-            parts = [str(f) if is_alone or _is_tight(f) else f"({f})" for f in factors]
-            if abs(scale) != 1 or not parts:
-                parts.insert(0, str(abs(scale)))
-            signs = (" + ", " - ") if text else ("", "-")
-            text += signs[scale < 0] + "*".join(parts)
+            has_leading_minus = not text and scale < 0
+            if has_leading_minus:
+                text = "-"
+            elif text:
+                text += " - " if scale < 0 else " + "
+            text += _format_term(factors, abs(scale), has_leading_minus)
         return text or "0"
 
 
-def _is_tight(factor: str | Call) -> bool:
+def _never_falls(call: Call, is_in_product: bool) -> bool:
+    if call.symbol == "%" or (call.symbol == "//" and (call.right.constant or 0) <= 0):
+        return False
+    if not call.left.never_falls or not call.right.never_falls:
+        return False
+    # A factor that can be negative makes a product fall as the other factors rise.
+    can_be_negative = any(scale < 0 for _, scale in call.left.terms + call.right.terms)
+    return not (is_in_product and can_be_negative)
+
+
+def _format_term(factors: Factors, scale: int, has_leading_minus: bool) -> str:
+    parts = []
+    if scale != 1 or not factors:
+        parts.append(str(scale))
+    # `2*(a//b)` and `-(a//b)` would mean something else without their brackets.
+    is_alone = len(factors) == 1 and scale == 1 and not has_leading_minus
+    for factor in factors:
+        if is_alone or _needs_no_brackets(factor):
+            parts.append(str(factor))
+        else:
+            parts.append(f"({factor})")
+    return "*".join(parts)
+
+
+def _needs_no_brackets(factor: str | Call) -> bool:
     return isinstance(factor, str) or factor.symbol in ("min", "max")
 
 
 def _operand(polynomial: Polynomial) -> str:
+    """One side of a `//` or a `%`, in brackets unless it is a number, a name or a function."""
     text = str(polynomial)
     match polynomial.terms:
-        case [((factor,), 1)] if _is_tight(factor):
+        case [((factor,), 1)] if _needs_no_brackets(factor):
             return text
     return text if text.isdigit() else f"({text})"
 
 
 def _sum(terms: list[tuple[Factors, int]]) -> Polynomial:
+    """The sum in normal form: like terms merged, and all in one order."""
     merged: dict[Factors, int] = {}
     for factors, scale in terms:
         factors = tuple(sorted(factors, key=str))
         merged[factors] = merged.get(factors, 0) + scale
-    kept = [term for term in merged.items() if term[1]]
-    kept.sort(key=lambda term: (term[1] < 0, -len(term[0]), [str(f) for f in term[0]]))
-    return Polynomial(tuple(kept))
+    nonzero = [(factors, scale) for factors, scale in merged.items() if scale]
+    return Polynomial(tuple(sorted(nonzero, key=_term_order)))
 
 
-_ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {
+def _term_order(term: tuple[Factors, int]) -> tuple[bool, int, list[str]]:
+    """Positive terms first, then those with more factors, then by their names."""
+    factors, scale = term
+    return scale < 0, -len(factors), list(map(str, factors))
+
+
+# JAX's symbolic dims come here too. Its own annotations call them ints.
+_ON_SIZES: dict[str, Callable[[int, int], int]] = {
     "//": operator.floordiv,
     "%": operator.mod,
     "min": jax.core.min_dim,
@@ -158,25 +197,39 @@ _ON_SIZES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _apply(symbol: str, left: Any, right: Any) -> Any:
+def _apply(symbol: str, left: Polynomial | int, right: Polynomial | int) -> Polynomial | int:
+    """The result of a `//`, `%`, `min` or `max`, simplified where that is sure to be right."""
+    left = _simplest(left)
+    right = _simplest(right)
     is_division = symbol in ("//", "%")
-    left, right = _simplest(left), _simplest(right)
     if is_division and isinstance(right, int) and right == 0:
         raise MetaError("it divides by zero")
     if not isinstance(left, Polynomial) and not isinstance(right, Polynomial):
         return _ON_SIZES[symbol](left, right)
-    if is_division and isinstance(right, int) and all(n % right == 0 for _, n in left.terms):
-        return _sum([(f, n // right) for f, n in left.terms]) if symbol == "//" else 0
-    left, right = Polynomial.of(left), Polynomial.of(right)
-    if not is_division:
-        if left == right:
-            return left
-        left, right = sorted((left, right), key=lambda side: (not side.names, str(side)))
+    left = Polynomial.of(left)
+    if is_division:
+        return _divide(symbol, left, right)
+    right = Polynomial.of(right)
+    if left == right:
+        return left
+    # `min(8, n)` and `min(n, 8)` get one form, which has the name first.
+    left, right = sorted((left, right), key=lambda side: (not side.names, str(side)))
     return Polynomial.of(Call(symbol, left, right))
 
 
-def _simplest(value: Any) -> Any:
-    return value.constant if isinstance(value, Polynomial) and not value.names else value
+def _divide(symbol: str, left: Polynomial, right: Polynomial | int) -> Polynomial | int:
+    if not isinstance(right, int) or any(scale % right for _, scale in left.terms):
+        return Polynomial.of(Call(symbol, left, Polynomial.of(right)))
+    if symbol == "%":
+        return 0
+    return _sum([(factors, scale // right) for factors, scale in left.terms])
+
+
+def _simplest(value: Polynomial | int) -> Polynomial | int:
+    """`value` as an int, if it has no names."""
+    if isinstance(value, Polynomial) and value.constant is not None:
+        return value.constant
+    return value
 
 
 @functools.lru_cache(maxsize=4096)
@@ -199,6 +252,7 @@ class _Parser:
     """Recursive descent. Python's own parser would refuse a dim called `in` or `class`."""
 
     def __init__(self, text: str) -> None:
+        # The next token is the last one here, and "" stands for the end of the text.
         self.tokens = ["", *reversed(_TOKEN.findall(text))]
 
     def accept(self, *choices: str) -> str | None:
@@ -209,20 +263,28 @@ class _Parser:
             raise self.unexpected()
 
     def unexpected(self) -> MetaError:
-        return MetaError(f"unexpected {self.tokens[-1]!r}" if self.tokens[-1] else "it ends early")
+        if not self.tokens[-1]:
+            return MetaError("it ends early")
+        return MetaError(f"unexpected {self.tokens[-1]!r}")
 
     def sum(self, depth: int) -> Polynomial:
         total = self.product(depth)
         while sign := self.accept("+", "-"):
-            total += self.product(depth) * (1 if sign == "+" else -1)
+            term = self.product(depth)
+            if sign == "-":
+                term *= -1
+            total += term
         return total
 
     def product(self, depth: int) -> Polynomial:
         total = self.power(depth)
         while symbol := self.accept("*", "//", "%"):
-            depth += symbol != "*"
-            right = self.power(depth)
-            total = total * right if symbol == "*" else Polynomial.of(_apply(symbol, total, right))
+            if symbol == "*":
+                total *= self.power(depth)
+            else:
+                # `a // b // c` nests as deeply as `(a // b) // c` does.
+                depth += 1
+                total = Polynomial.of(_apply(symbol, total, self.power(depth)))
         return total
 
     def power(self, depth: int) -> Polynomial:
@@ -248,6 +310,10 @@ class _Parser:
         word = self.tokens.pop()
         if word not in _FUNCTIONS or not self.accept("("):
             return Polynomial.of(int(word) if word.isdecimal() else word)
+        return self.call(word, depth)
+
+    def call(self, word: str, depth: int) -> Polynomial:
+        """A function's arguments, up to the closing bracket. `min` and `max` take any number."""
         total = self.sum(depth)
         self.expect(",")
         while True:

@@ -2,22 +2,19 @@
 
 import collections
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-import jax
-
 from .errors import MetaError
 from .expressions import Polynomial, parse
-from .shapes import Dim, as_dim, as_int, is_variadic
+from .shapes import Dim, as_dim, as_int, is_symbolic, is_variadic
 
 Flops: TypeAlias = int | str | None
 
 
 def as_flops(value: object) -> Flops:
     """`value` validated, in its normal form."""
-    if value is None or isinstance(value, str) or jax.export.is_symbolic_dim(value):
+    if value is None or isinstance(value, str) or is_symbolic(value):
         dim = as_dim(value)
         if dim is ... or is_variadic(dim):
             raise MetaError(f"flops is one number, and {value!r} stands for several")
@@ -30,7 +27,7 @@ def as_flops(value: object) -> Flops:
 
 @functools.lru_cache(maxsize=4096)
 def product(*factors: Dim) -> Flops:
-    """The product of dims and counts. Nothing, done an unknown number of times, is nothing."""
+    """The product of dims and counts. It is 0 if one of them is, even if another is unknown."""
     if 0 in factors:
         return 0
     if any(factor is None or is_variadic(factor) for factor in factors):
@@ -40,29 +37,39 @@ def product(*factors: Dim) -> Flops:
 
 def total(counts: Iterable[Flops]) -> Flops:
     repeats = collections.Counter(counts)
-    return None if None in repeats else _sum_of_products(repeats.items())
+    if None in repeats:
+        return None
+    return _sum_of_products(repeats.items())
 
 
 def largest(counts: Iterable[Flops]) -> Flops:
-    distinct = set(counts)
-    if None in distinct:
-        return None
+    """The greatest count, as `max(...)` if that depends on the sizes of named dims."""
+    distinct: set[int | str] = set()
+    for count in counts:
+        if count is None:
+            return None
+        distinct.add(count)
     try:
-        rivals = [x for x in distinct if not any(_covers(y, x) for y in distinct - {x})]
-        if len(rivals) < 2:
-            return rivals[0] if rivals else 0
-        return as_flops(f"max({', '.join(sorted(map(str, rivals)))})")
+        candidates = []
+        for count in distinct:
+            if not any(_is_never_less(other, count) for other in distinct - {count}):
+                candidates.append(count)
+        if not candidates:
+            return 0
+        if len(candidates) == 1:
+            return candidates[0]
+        return as_flops(f"max({', '.join(sorted(map(str, candidates)))})")
     except MetaError:  # It is too long for an expression.
         return None
 
 
-def _covers(count: Any, other: Any) -> bool:
-    """Whether `count` is at least `other`, whatever sizes the names have."""
+def _is_never_less(count: int | str, other: int | str) -> bool:
+    """Whether `count` is sure to be at least `other`, whatever sizes the names have."""
     excess = _polynomial(count) + _polynomial(other) * -1
-    return all(
-        scale > 0 and all(isinstance(factor, str) for factor in factors)
-        for factors, scale in excess.terms
-    )
+    for factors, scale in excess.terms:
+        if scale <= 0 or not all(isinstance(factor, str) for factor in factors):
+            return False
+    return True
 
 
 def _polynomial(count: int | str) -> Polynomial:
@@ -70,8 +77,14 @@ def _polynomial(count: int | str) -> Polynomial:
 
 
 def _sum_of_products(terms: Iterable[Iterable[Any]]) -> Flops:
+    """The factors are known counts: ints, expressions or JAX's symbolic dims."""
     try:
-        value = sum(math.prod(parse(x) if isinstance(x, str) else x for x in row) for row in terms)
-        return as_flops(value if isinstance(value, int) else str(value))
+        result: Polynomial | int = 0
+        for factors in terms:
+            term: Polynomial | int = 1
+            for factor in factors:
+                term *= parse(factor) if isinstance(factor, str) else factor
+            result += term
+        return as_flops(result if isinstance(result, int) else str(result))
     except MetaError:  # It is too long for an expression.
         return None

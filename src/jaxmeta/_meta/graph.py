@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from types import UnionType
+from typing import TypeVar
 
 import jax
 
 from .errors import MetaError, UnknownNameError, locating, printable, suggestions
 from .flops import Flops, as_flops, total
-from .shapes import Bindings, as_bindings, as_int, bind_shape, dim_names
-from .tensor import TensorMeta, bound, names_in
+from .shapes import Bindings, as_bindings, as_int, bind_dim, dim_names
+from .tensor import TensorMeta
+from .transforms import bound, names_in
 from .tree import TreeMeta, as_tree, flat_view, tree_of
+from .types import PyTree
 from .value import CHILD, Record, altered, per_value
 
 T = TypeVar("T")
@@ -92,7 +95,8 @@ class OperationMeta(Record):
         return len(self.outputs)
 
     def __str__(self) -> str:
-        inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
+        inputs = ", ".join(map(str, self.inputs))
+        outputs = ", ".join(map(str, self.outputs))
         return printable(f"{self.order} {self.name} = {self.type}({inputs}) -> ({outputs})")
 
 
@@ -124,20 +128,22 @@ class GraphMeta(Record):
 
     def __init__(
         self,
-        inputs: Any,
-        outputs: Any,
+        inputs: PyTree,
+        outputs: PyTree,
         operations: Iterable[OperationMeta],
         *,
-        constants: Any = None,
+        constants: PyTree = None,
         name: str | None = None,
     ) -> None:
         if not isinstance(name, str | None):
             raise TypeError(f"name is a str, found {name!r}")
-        ordered = sorted(_tuple_of(OperationMeta, operations, "operations"), key=lambda o: o.order)
-        named: dict[str, int] = {}
-        for index, operation in enumerate(ordered):
-            if named.setdefault(operation.name, index) != index:
+        operations = _tuple_of(OperationMeta, operations, "operations")
+        ordered = sorted(operations, key=lambda operation: operation.order)
+        names = set()
+        for operation in ordered:
+            if operation.name in names:
                 raise MetaError(f"two operations are named {operation.name!r}; rename one of them")
+            names.add(operation.name)
         vars(self).update(
             inputs=as_tree(inputs),
             outputs=as_tree(outputs),
@@ -156,7 +162,7 @@ class GraphMeta(Record):
         return _flops_of(self)
 
     def bind(
-        self, mapping: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **dims: Any
+        self, mapping: Mapping[str, object] | Iterable[tuple[str, object]] = (), /, **dims: object
     ) -> GraphMeta:
         """Gives named dims their sizes, in every tensor, count of FLOPs and subgraph.
 
@@ -210,13 +216,16 @@ class GraphMeta(Record):
         neg:0: float32[2]
         """
         tensors = _tensors_by_name(self)
-        is_short = name not in tensors and f"{name}:0" in tensors
-        return _look_up(tensors, f"{name}:0" if is_short else name, "tensor")
+        if name not in tensors and f"{name}:0" in tensors:
+            return tensors[f"{name}:0"]
+        return _look_up(tensors, name, "tensor")
 
     def __repr__(self) -> str:
         name = "" if self.name is None else f"{self.name!r}, "
-        parts = ("inputs", "outputs", "constants", "operations")
-        return f"GraphMeta({name}{', '.join(f'{p}: {len(getattr(self, p)):,}' for p in parts)})"
+        return (
+            f"GraphMeta({name}inputs: {len(self.inputs):,}, outputs: {len(self.outputs):,}, "
+            f"constants: {len(self.constants):,}, operations: {len(self.operations):,})"
+        )
 
     def __hash__(self) -> int:
         return _hash_of(self)
@@ -234,15 +243,20 @@ def _flops_of(graph: GraphMeta) -> Flops:
 
 @per_value
 def _dim_names_in(graph: GraphMeta) -> set[str]:
-    trees = (graph.inputs, graph.outputs, graph.constants)
-    names = set().union(*(flat_view(tree).dim_names() for tree in trees))
+    names: set[str] = set()
+    for tree in (graph.inputs, graph.outputs, graph.constants):
+        names |= flat_view(tree).dim_names()
     for operation in graph.operations:
-        names.update(
-            dim_names([operation.flops]),
-            *map(names_in, filter(None, (*operation.inputs, *operation.outputs))),
-            *map(_dim_names_in, operation.subgraphs),
-        )
+        names |= dim_names([operation.flops])
+        for meta in _tensors_of(operation):
+            names |= names_in(meta)
+        for subgraph in operation.subgraphs:
+            names |= _dim_names_in(subgraph)
     return names
+
+
+def _tensors_of(operation: OperationMeta) -> list[TensorMeta]:
+    return [meta for meta in operation.inputs + operation.outputs if meta is not None]
 
 
 class _Binder:
@@ -255,24 +269,28 @@ class _Binder:
 
     def graph(self, graph: GraphMeta) -> GraphMeta:
         if id(graph) not in self.graphs:
-            trees = {
-                side: tree_of(flat_view(getattr(graph, side)).transform(self.tensor))
-                for side in ("inputs", "outputs", "constants")
-            }
-            operations = tuple(map(self.operation, graph.operations))
-            self.graphs[id(graph)] = altered(graph, operations=operations, **trees)
+            self.graphs[id(graph)] = altered(
+                graph,
+                inputs=self.tree(graph.inputs),
+                outputs=self.tree(graph.outputs),
+                constants=self.tree(graph.constants),
+                operations=tuple(map(self.operation, graph.operations)),
+            )
         return self.graphs[id(graph)]
+
+    def tree(self, tree: TreeMeta) -> TreeMeta:
+        return tree_of(flat_view(tree).transform(self.tensor))
 
     def operation(self, operation: OperationMeta) -> OperationMeta:
         subgraphs = tuple(map(self.graph, operation.subgraphs))
         with locating(operation.name):
-            return altered(
-                operation,
-                inputs=tuple(meta and self.tensor(meta) for meta in operation.inputs),
-                outputs=tuple(meta and self.tensor(meta) for meta in operation.outputs),
-                subgraphs=subgraphs,
-                flops=(bind_shape((operation.flops,), self.bindings) or ())[0],
-            )
+            inputs = tuple(map(self.optional_tensor, operation.inputs))
+            outputs = tuple(map(self.optional_tensor, operation.outputs))
+            (flops,) = bind_dim(operation.flops, self.bindings)
+        return altered(operation, inputs=inputs, outputs=outputs, subgraphs=subgraphs, flops=flops)
+
+    def optional_tensor(self, meta: TensorMeta | None) -> TensorMeta | None:
+        return None if meta is None else self.tensor(meta)
 
     def tensor(self, meta: TensorMeta) -> TensorMeta:
         if id(meta) not in self.tensors:
@@ -280,33 +298,50 @@ class _Binder:
         return self.tensors[id(meta)]
 
 
-def _graphs_in(root: GraphMeta) -> Iterator[GraphMeta]:
-    """A graph and all below it, the outer ones last, so that their names prevail."""
-    levels = [[root]]
-    while levels[-1]:
-        below = (g for graph in levels[-1] for op in graph.operations for g in op.subgraphs)
-        levels.append(list({id(graph): graph for graph in below}.values()))
-    return (graph for level in reversed(levels) for graph in reversed(level))
+def _graphs_in(root: GraphMeta) -> list[GraphMeta]:
+    """A graph and all its subgraphs. Outer ones come last, so that their names win in a dict."""
+    graphs: list[GraphMeta] = []
+    level = [root]
+    while level:
+        graphs += level
+        deeper = {}
+        for graph in level:
+            for operation in graph.operations:
+                for subgraph in operation.subgraphs:
+                    deeper[id(subgraph)] = subgraph
+        level = list(deeper.values())
+    return graphs[::-1]
 
 
 @per_value
 def _operations_by_name(root: GraphMeta) -> dict[str, OperationMeta]:
-    return {op.name: op for graph in _graphs_in(root) for op in graph.operations}
+    by_name = {}
+    for graph in _graphs_in(root):
+        for operation in graph.operations:
+            by_name[operation.name] = operation
+    return by_name
 
 
 @per_value
 def _tensors_by_name(root: GraphMeta) -> dict[str, TensorMeta]:
-    found: dict[str, TensorMeta] = {}
+    """Later entries win: a name over a path, and an input over any other tensor of that name."""
+    by_name = {}
     for graph in _graphs_in(root):
-        trees = (graph.outputs, graph.constants, graph.inputs)
-        found.update(item for tree in trees for item in tree.items() if item[0])
-        used = (meta for op in graph.operations for meta in (*op.inputs, *op.outputs))
-        for metas in (used, *(flat_view(tree).metas for tree in trees)):
-            found.update((meta.name, meta) for meta in metas if meta and meta.name)
-    return found
+        metas = []
+        for operation in graph.operations:
+            metas += _tensors_of(operation)
+        for tree in (graph.outputs, graph.constants, graph.inputs):
+            metas += tree.values()
+            for path, meta in tree.items():
+                if path:
+                    by_name[path] = meta
+        for meta in metas:
+            if meta.name:
+                by_name[meta.name] = meta
+    return by_name
 
 
-def _tuple_of(kind: Any, items: Any, label: str) -> tuple[Any, ...]:
+def _tuple_of(kind: type | UnionType, items: Iterable[T], label: str) -> tuple[T, ...]:
     listed = tuple(items)
     for item in listed:
         if not isinstance(item, kind):

@@ -1,7 +1,8 @@
 """Arrays on the host: any library's as NumPy's, NumPy's as PyTorch's, and narrow ones packed."""
 
 import collections
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax
 import numpy as np
@@ -18,13 +19,14 @@ _PYTHON_SCALARS = frozenset([bool, int, float, complex, str])
 
 
 def to_numpy(array: object) -> HostArray:
-    """Any array or nested rows on the host, in its byte order, and in the same memory if it can be.
+    """Any library's array, or nested lists, as a NumPy array in this machine's byte order.
 
-    Every user's array that is read on the host comes through here.
+    It shares the array's memory if it can. Every user's array that is read on the host comes
+    through here.
     """
     if isinstance(array, np.ma.MaskedArray) and np.ma.getmaskarray(array).any():
         raise MetaError("the array has masked values; say what they are with .filled(value)")
-    if hasattr(getattr(array, "dtype", None), "na_object"):
+    if hasattr(getattr(array, "dtype", None), "na_object"):  # Strings that may have missing values.
         return as_text(np.asarray(array))
     if is_torch(array):
         return _from_torch(array)
@@ -34,15 +36,19 @@ def to_numpy(array: object) -> HostArray:
         array = array[...]
     elif is_tensor(array) and not has_values(array):
         raise TypeError(f"expected an array, found the description {array}")
-    found = np.asarray(jax.device_get(array) if is_concrete(array) else array)
-    return found if found.dtype.isnative else found.astype(found.dtype.newbyteorder("="))
+    if is_concrete(array):
+        array = jax.device_get(array)
+    on_host = np.asarray(array)
+    if on_host.dtype.isnative:
+        return on_host
+    return on_host.astype(on_host.dtype.newbyteorder("="))
 
 
-def _is_row(data: Any) -> bool:
+def _is_row(data: object) -> TypeGuard[Sequence[object]]:
     return isinstance(data, list | tuple | collections.deque | collections.UserList)
 
 
-def _from_rows(rows: Any, dtype: Any = None) -> HostArray:
+def _from_rows(rows: Sequence[object], dtype: type | None = None) -> HostArray:
     rows = _with_numpy_rows(rows)
     try:
         return np.asarray(rows, dtype)
@@ -51,33 +57,56 @@ def _from_rows(rows: Any, dtype: Any = None) -> HostArray:
         raise
 
 
-def _with_numpy_rows(rows: Any) -> Any:
+def _with_numpy_rows(rows: Sequence[object]) -> Sequence[object]:
+    """`rows`, with a NumPy array or scalar for each tensor in it, at any depth."""
     if _PYTHON_SCALARS.issuperset(map(type, rows)):
         return rows
-    return [_with_numpy_rows(x) if _is_row(x) else _as_row(x) for x in rows]
+    converted: list[object] = []
+    for item in rows:
+        if _is_row(item):
+            converted.append(_with_numpy_rows(item))
+        elif is_tensor(item):
+            converted.append(to_numpy(item)[()])
+        else:
+            converted.append(item)
+    return converted
 
 
-def _as_row(item: Any) -> Any:
-    return to_numpy(item)[()] if is_tensor(item) else item
-
-
-def _require_even(rows: Any) -> None:
-    def length(row: Any) -> str:
-        has_length = _is_row(row) or isinstance(row, range) or np.ndim(row) > 0
-        return f"has length {len(row)}" if has_length else "is a single value"
-
+def _require_even(rows: object) -> None:
+    """Refuses ragged rows, and names the first two that differ."""
+    # All the rows at one depth, each with its index.
     level: list[tuple[list[int], Any]] = [([], rows)]
-    while level and length(level[0][1]) != "is a single value":
-        level = [([*index, at], item) for index, row in level for at, item in enumerate(row)]
+    while level:
+        first_index, first_row = level[0]
+        expected = _length_of(first_row)
         for index, row in level:
-            if length(row) != length(level[0][1]):
+            if _length_of(row) != expected:
                 raise MetaError(
-                    f"the values do not form an array: row {index} {length(row)}, and "
-                    f"row {level[0][0]} {length(level[0][1])}; pad them to one length"
+                    f"the values do not form an array: row {index} {_format_length(row)}, and "
+                    f"row {first_index} {_format_length(first_row)}; pad them to one length"
                 ) from None
+        if expected is None:
+            return
+        deeper = []
+        for index, row in level:
+            for position, item in enumerate(row):
+                deeper.append(([*index, position], item))
+        level = deeper
 
 
-def _from_torch(array: Any) -> HostArray:
+def _length_of(row: Any) -> int | None:
+    """The length of whatever NumPy takes for a row, or `None` for a single value."""
+    if _is_row(row) or isinstance(row, range) or np.ndim(row) > 0:
+        return len(row)
+    return None
+
+
+def _format_length(row: object) -> str:
+    length = _length_of(row)
+    return "is a single value" if length is None else f"has length {length}"
+
+
+def _from_torch(array: "torch.Tensor") -> HostArray:
     import torch
 
     if array.is_meta:
@@ -93,19 +122,22 @@ def _from_torch(array: Any) -> HostArray:
 
 
 def fetch(array: object) -> HostArray:
-    """`to_numpy` of an array that may be out of reach, or of PRNG keys, which give their data."""
-    array = array[...] if isinstance(array, jax.Ref) else array
+    """`to_numpy`, but PRNG keys give their data, and an array that is not all here is refused."""
+    if isinstance(array, jax.Ref):
+        array = array[...]
     if isinstance(array, jax.core.Tracer):
         raise MetaError("a tracer has no values to take to the host; call this outside jit")
     if is_concrete(array) and not (array.is_fully_addressable or array.is_fully_replicated):
         raise MetaError("other processes hold parts of this array; gather it first")
-    is_key = traits(as_dtype(array)).kind == "key"
-    return to_numpy(jax.random.key_data(array) if is_key else array)
+    if traits(as_dtype(array)).kind == "key" and isinstance(array, jax.Array):
+        array = jax.random.key_data(array)
+    return to_numpy(array)
 
 
 def as_array(array: object) -> jax.Array | HostArray:
-    """An argument as `jit` takes it rightly: JAX's own array, or NumPy's."""
-    array = array[...] if isinstance(array, jax.Ref) else array
+    """Any library's array as one that `jit` can take: JAX's own, or else NumPy's."""
+    if isinstance(array, jax.Ref):
+        array = array[...]
     return array if isinstance(array, jax.Array) else to_numpy(array)
 
 
@@ -144,7 +176,7 @@ def pack_bits(elements: HostArray, bits: int) -> HostArray:
 
 
 def unpack_bits(packed: HostArray, bits: int, count: int, skipped: int = 0) -> HostArray:
-    """The reverse of `pack_bits`, for `count` elements behind some `skipped` bits."""
+    """The reverse of `pack_bits`, for `count` elements that start after `skipped` bits."""
     if bits == 4:
         nibbles = np.stack([packed & 15, packed >> 4], axis=1).ravel()
         return nibbles[skipped // 4 :][:count]

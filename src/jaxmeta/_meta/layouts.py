@@ -7,13 +7,21 @@ from typing import NamedTuple
 from .errors import MetaError
 from .shapes import Shape, as_dim, count_blocks, format_shape, has_rank
 
-# Each padded or blocked layout: the letter of the axis, the multiple, and whether it is blocked.
+
+class _Padding(NamedTuple):
+    """One axis is padded to a multiple. If it is blocked, that multiple becomes a new last dim."""
+
+    letter: str
+    multiple: int
+    is_blocked: bool
+
+
 _PACKED = {
-    "NHWC4": ("C", 4, False),
-    "HW4": ("W", 4, False),
-    "NC4": ("C", 4, False),
-    "NC4HW4": ("C", 4, True),
-    "NC8HW8": ("C", 8, True),
+    "NHWC4": _Padding("C", 4, is_blocked=False),
+    "HW4": _Padding("W", 4, is_blocked=False),
+    "NC4": _Padding("C", 4, is_blocked=False),
+    "NC4HW4": _Padding("C", 4, is_blocked=True),
+    "NC8HW8": _Padding("C", 8, is_blocked=True),
 }
 _BATCH_LETTERS = "NBAEFGJ"
 _PACKED_NAME = re.compile(f"[{_BATCH_LETTERS}]*?({'|'.join(_PACKED)})")
@@ -23,7 +31,8 @@ _BLOCKS_NAME = re.compile(r"([A-Z][A-Z0-9_]*)\(([1-9][0-9]{0,8})B/([1-9][0-9]{0,
 class Blocks(NamedTuple):
     """How a file encodes a tensor: each `length` elements of a row in `nbytes` bytes.
 
-    It is a layout with no letters, which only files have. Arrays hold the decoded values.
+    GGUF's `Q4_0(18B/32)` is one. It stands in a meta's `layout`, though it has no axis letters.
+    Only files have it: arrays hold the decoded values.
     """
 
     encoding: str
@@ -67,7 +76,7 @@ class Layout(NamedTuple):
         return tuple(map(self.letters.index, target.letters))
 
     def batched(self, count: int) -> str:
-        """This layout's name, behind `count` letters that it does not use."""
+        """The layout's name with `count` batch dims in front: `CHW` becomes `NCHW`."""
         if self.blocks:
             return self.name
         unused = [letter for letter in _BATCH_LETTERS if letter not in self.letters]
@@ -85,8 +94,10 @@ def parse_layout(spelling: str) -> Layout:
     if not isinstance(spelling, str):
         raise TypeError(f'a layout is a str such as "NHWC", found {spelling!r}')
     name = spelling.upper()
-    if encoded := _BLOCKS_NAME.fullmatch(name):
-        return Layout(name, "", blocks=Blocks(encoded[1], int(encoded[3]), int(encoded[2])))
+    encoded = _BLOCKS_NAME.fullmatch(name)
+    if encoded:
+        encoding, nbytes, length = encoded.groups()
+        return Layout(name, "", blocks=Blocks(encoding, int(length), int(nbytes)))
     letters = re.sub("[^A-Z]", "", name)
     packed = _PACKED_NAME.fullmatch(name)
     is_valid = spelling.isascii() and letters and (packed or letters == name)
@@ -96,5 +107,6 @@ def parse_layout(spelling: str) -> Layout:
         )
     if not packed:
         return Layout(name, letters)
-    letter, multiple, is_blocked = _PACKED[packed[1]]
-    return Layout(name, letters, letters.index(letter), multiple, is_blocked)
+    padding = _PACKED[packed[1]]
+    axis = letters.index(padding.letter)
+    return Layout(name, letters, axis, padding.multiple, padding.is_blocked)

@@ -1,4 +1,4 @@
-"""Names that differ, for a graph's operations, tensors and dims."""
+"""Unique names for a graph's operations, tensors and dims."""
 
 from collections.abc import Iterable
 
@@ -10,9 +10,9 @@ class Namer:
         self.repeats = dict.fromkeys(taken, 0)
 
     def __call__(self, wanted: str) -> str:
-        repeats, name = self.repeats, wanted
-        while name in repeats:
-            repeats[wanted] += 1
-            name = f"{wanted}_{repeats[wanted]}"
-        repeats[name] = 0
+        name = wanted
+        while name in self.repeats:
+            self.repeats[wanted] += 1
+            name = f"{wanted}_{self.repeats[wanted]}"
+        self.repeats[name] = 0
         return name

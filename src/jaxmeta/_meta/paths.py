@@ -3,16 +3,18 @@
 import fnmatch
 import functools
 import re
-import sys
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any, TypeAlias
 
 import jax
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
+from .imported import imported_class
 from .types import PyTree, TreeDef
 
 OnEnd: TypeAlias = Callable[[list[str], object], None]
+OnTie: TypeAlias = Callable[[str, str], None]
+_Keys: TypeAlias = tuple[Hashable, ...]
 _KEY_FIELDS = {DictKey: "key", GetAttrKey: "name", SequenceKey: "idx", FlattenedIndexKey: "key"}
 
 
@@ -25,64 +27,100 @@ def flatten_with_paths(
     is_leaf: Callable[[object], bool],
     *,
     whole: Container[str] = (),
-    on_tie: Callable[[str, str], None] | None = None,
+    on_tie: OnTie | None = None,
     on_end: OnEnd | None = None,
 ) -> tuple[list[str], list[Any], TreeDef]:
     """The paths, the leaves and the structure of `tree`. A list at a `whole` path is a leaf.
 
-    `on_tie` is given both paths of an NNX Variable that modules share. A whole module or a state
-    that stands twice is no tie, any more than an array that does. `on_end` is given each leaf and
-    each `None`, with the keys that make up its path.
+    `on_tie` is called with both paths of an NNX Variable that is in two places of one model. It is
+    not called when a whole model or state is in the tree twice, which is like an array that is.
+    `on_end` is called with each leaf and each `None`, and the keys that make up its path.
     """
-    variable_type = getattr(sys.modules.get("flax.nnx"), "Variable", ())
-    variables: dict[tuple[Any, ...], Any] = {}
-    module_type = getattr(sys.modules.get("flax.nnx"), "Module", ()) if on_tie else ()
-    # The outermost module that the walk is in, and for each Variable where in which it first stood.
-    owner: list[Any] = []
-    firsts: dict[int, tuple[Any, ...]] = {}
-
-    def texts_of(keys: tuple[Any, ...]) -> list[str]:
-        if variables:
-            # An NNX Variable only wraps its value, so the key that follows it says nothing.
-            keys = tuple(key for depth, key in enumerate(keys) if keys[:depth] not in variables)
-        return list(map(_key_text, keys))
-
-    def path_of(keys: tuple[Any, ...]) -> str:
-        return "/".join(texts_of(keys))
-
-    def visit(keys: tuple[Any, ...], node: Any) -> bool:
-        if owner and keys[: len(owner[0])] != owner[0]:
-            owner.clear()
-        if not owner and isinstance(node, module_type):
-            owner[:] = keys, id(node)
-        if isinstance(node, variable_type):
-            variables[keys] = node
-            if on_tie and owner:
-                place = owner[1], keys[len(owner[0]) :]
-                first_place, first_keys = firsts.setdefault(id(node), (place, keys))
-                if first_place != place:
-                    on_tie(path_of(first_keys), path_of(keys))
-        if on_end and node is None:
-            on_end(texts_of(keys), None)
-        return is_leaf(node) or bool(
-            whole and type(node) in (list, tuple) and path_of(keys) in whole
-        )
-
-    if variable_type or whole or on_end:
-        keyed, treedef = jax.tree.flatten_with_path(tree, visit, is_leaf_takes_path=True)
+    walk = _Walk(is_leaf, whole, on_tie, on_end)
+    if walk.variable_class or whole or on_end:
+        keyed, structure = jax.tree.flatten_with_path(tree, walk.visit, is_leaf_takes_path=True)
     else:
-        keyed, treedef = jax.tree.flatten_with_path(tree, is_leaf)
-    if on_end:
-        for keys, leaf in keyed:
-            on_end(texts_of(keys), leaf)
-    return [path_of(keys) for keys, _ in keyed], [leaf for _, leaf in keyed], treedef
+        keyed, structure = jax.tree.flatten_with_path(tree, is_leaf)
+    paths = []
+    leaves = []
+    for keys, leaf in keyed:
+        texts = walk.texts_of(keys)
+        paths.append("/".join(texts))
+        leaves.append(leaf)
+        if on_end:
+            on_end(texts, leaf)
+    return paths, leaves, structure
+
+
+class _Walk:
+    """What one flattening has seen. JAX calls `visit` for each node, from the root down."""
+
+    def __init__(
+        self,
+        is_leaf: Callable[[object], bool],
+        whole: Container[str],
+        on_tie: OnTie | None,
+        on_end: OnEnd | None,
+    ) -> None:
+        self.is_leaf = is_leaf
+        self.whole = whole
+        self.on_tie = on_tie
+        self.on_end = on_end
+        self.variable_class = imported_class("flax.nnx", "Variable")
+        self.module_class = imported_class("flax.nnx", "Module") if on_tie else ()
+        # The Variables themselves are kept, so that a new one cannot take the id of a freed one.
+        self.variables: dict[_Keys, object] = {}
+        # The keys and the id of the outermost module that the walk is in.
+        self.model_keys: _Keys | None = None
+        self.model_id = 0
+        # By a Variable's id: where it was first seen, within its model and from the root.
+        self.first_seen: dict[int, tuple[Hashable, _Keys]] = {}
+
+    def visit(self, keys: _Keys, node: object) -> bool:
+        """Notes `node`, and says whether it is a leaf."""
+        if self.model_keys is not None and keys[: len(self.model_keys)] != self.model_keys:
+            self.model_keys = None
+        if self.model_keys is None and isinstance(node, self.module_class):
+            self.model_keys = keys
+            self.model_id = id(node)
+        if isinstance(node, self.variable_class):
+            self.variables[keys] = node
+            self._report_tie(keys, node)
+        if self.on_end and node is None:
+            self.on_end(self.texts_of(keys), None)
+        if self.is_leaf(node):
+            return True
+        if self.whole and type(node) in (list, tuple):
+            return self._path_of(keys) in self.whole
+        return False
+
+    def texts_of(self, keys: _Keys) -> list[str]:
+        if not self.variables:
+            return list(map(_key_text, keys))
+        texts = []
+        for depth, key in enumerate(keys):
+            # An NNX Variable only wraps its value, so the key that follows it is left out.
+            if keys[:depth] not in self.variables:
+                texts.append(_key_text(key))
+        return texts
+
+    def _path_of(self, keys: _Keys) -> str:
+        return "/".join(self.texts_of(keys))
+
+    def _report_tie(self, keys: _Keys, variable: object) -> None:
+        if self.on_tie is None or self.model_keys is None:
+            return
+        place = (self.model_id, keys[len(self.model_keys) :])
+        first_place, first_keys = self.first_seen.setdefault(id(variable), (place, keys))
+        if first_place != place:
+            self.on_tie(self._path_of(first_keys), self._path_of(keys))
 
 
 def path_text(keys: Iterable[object]) -> str:
     return "/".join(map(_key_text, keys))
 
 
-def _key_text(key: Any) -> str:
+def _key_text(key: object) -> str:
     field = _KEY_FIELDS.get(type(key))
     return str(getattr(key, field) if field else key)
 
@@ -99,5 +137,5 @@ def matches(glob: str, path: str) -> bool:
 
 
 def as_strings(value: str | Iterable[str]) -> tuple[str, ...]:
-    """One string or several, so that a bare one is never taken letter by letter."""
+    """One string or several, as a tuple. A lone string is not split into its letters."""
     return (value,) if isinstance(value, str) else tuple(value)

@@ -4,14 +4,15 @@ import collections
 import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, TypeAlias, overload
+from typing import TypeAlias, overload
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from .errors import MetaError
-from .shapes import Shape, format_shape, variadic_axis
+from .shapes import Shape, format_shape, is_static, leading_dims
 
+SpecEntry: TypeAlias = str | tuple[str, ...] | None  # the mesh axes of one dim, as `P` takes them
 Splits: TypeAlias = tuple[tuple[str, ...], ...]  # for each dim, the mesh axes that split it
 Box: TypeAlias = tuple[tuple[int, int], ...]  # for each dim, a start and a stop
 _MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
@@ -23,19 +24,18 @@ def as_sharding(placement: object) -> Sharding | None:
     if isinstance(placement, jax.Device):
         sharding: Sharding = jax.sharding.make_single_device_sharding(placement)
         return sharding
-    hint = "; a spec needs its mesh: NamedSharding(mesh, spec)"
-    raise TypeError(
-        f"expected a Sharding or a Device, found {placement!r}"
-        + (hint if isinstance(placement, PartitionSpec) else "")
-    )
+    message = f"expected a Sharding or a Device, found {placement!r}"
+    if isinstance(placement, PartitionSpec):
+        message += "; a spec needs its mesh: NamedSharding(mesh, spec)"
+    raise TypeError(message)
 
 
 def find_device(device: object) -> Sharding | None:
     """The sharding for a `device=` argument, which may be a name such as `"gpu:1"`."""
     if not isinstance(device, str):
         return as_sharding(device)
-    platform, colon, index = device.lower().partition(":")
-    if not platform or (colon and not index.isdecimal()):
+    platform, colon, digits = device.lower().partition(":")
+    if not platform or (colon and not digits.isdecimal()):
         raise MetaError(f'bad device {device!r}; write "cpu", "gpu", "tpu" or "gpu:1"')
     try:
         devices = jax.local_devices(backend=platform)
@@ -44,9 +44,10 @@ def find_device(device: object) -> Sharding | None:
             f"device {device!r} is absent: JAX finds no {platform} here, "
             f"and runs on {jax.default_backend()}"
         ) from None
-    if int(index or 0) >= len(devices):
+    index = int(digits or 0)
+    if index >= len(devices):
         raise MetaError(f"device {device!r} is absent: the last is {platform}:{len(devices) - 1}")
-    return as_sharding(devices[int(index or 0)])
+    return as_sharding(devices[index])
 
 
 def is_abstract(sharding: Sharding | None) -> bool:
@@ -73,8 +74,10 @@ def for_computing(sharding: Sharding) -> Sharding: ...
 @overload
 def for_computing(sharding: None) -> None: ...
 def for_computing(sharding: Sharding | None) -> Sharding | None:
-    """`sharding` in the devices' own memory. Nothing is computed in the host's, not even a copy."""
-    return sharding.with_memory_kind("device") if is_offloaded(sharding) else sharding
+    """`sharding` in the devices' own memory, since JAX cannot compute or copy in the host's."""
+    if sharding is not None and is_offloaded(sharding):
+        return sharding.with_memory_kind("device")
+    return sharding
 
 
 def as_memory_kind(kind: str) -> str:
@@ -84,13 +87,15 @@ def as_memory_kind(kind: str) -> str:
 
 
 def memory_kind_of(sharding: Sharding | None) -> str:
-    return (sharding.memory_kind if sharding else None) or "device"
+    if sharding is None:
+        return "device"
+    return sharding.memory_kind or "device"
 
 
 def pending_sums(placed: Sharding | PartitionSpec | None) -> tuple[frozenset[str], ...]:
     """The unreduced and the reduced mesh axes of a sharding or a spec."""
     spec = getattr(placed, "spec", placed)
-    return tuple(frozenset(getattr(spec, kind, ())) for kind in ("unreduced", "reduced"))
+    return frozenset(getattr(spec, "unreduced", ())), frozenset(getattr(spec, "reduced", ()))
 
 
 def require_whole_values(placed: Sharding | PartitionSpec | None) -> None:
@@ -101,33 +106,59 @@ def require_whole_values(placed: Sharding | PartitionSpec | None) -> None:
         )
 
 
-def splits_of(spec: Iterable[Any], rank: int = 0) -> Splits:
-    """`spec` in one spelling, with no more trailing unsplit dims than `rank` calls for."""
-    splits = []
-    for entry in getattr(spec, "partitions", spec):
-        if entry is PartitionSpec.UNCONSTRAINED:
+def entries_of(spec: Iterable[SpecEntry]) -> Iterable[SpecEntry]:
+    """Each dim's entry. Newer JAX refuses to iterate over a spec that has unreduced axes."""
+    return getattr(spec, "partitions", spec)
+
+
+def is_unconstrained(entry: object) -> bool:
+    return entry is PartitionSpec.UNCONSTRAINED
+
+
+def splits_of(spec: Iterable[SpecEntry], rank: int = 0) -> Splits:
+    """Each dim's mesh axes as a tuple, so that equivalent specs give equal results.
+
+    `P("d")` and `P(("d",), None)` both give `(("d",),)`. Unsplit dims at the end are dropped, and
+    then added until there are `rank` dims.
+    """
+    splits: list[tuple[str, ...]] = []
+    for entry in entries_of(spec):
+        if is_unconstrained(entry):
             raise MetaError(f"{spec} leaves a dim unconstrained, so it describes no array")
-        splits.append(() if entry is None else entry if isinstance(entry, tuple) else (entry,))
+        if entry is None:
+            splits.append(())
+        elif isinstance(entry, tuple):
+            splits.append(entry)
+        else:
+            splits.append((entry,))
     while splits and not splits[-1]:
         splits.pop()
-    return (*splits, *[()] * (rank - len(splits)))
+    splits += [()] * (rank - len(splits))
+    return tuple(splits)
 
 
 def spec_of(splits: Iterable[tuple[str, ...]]) -> PartitionSpec:
-    return PartitionSpec(
-        *(axes[0] if len(axes) == 1 else axes or None for axes in splits_of(splits))
-    )
+    entries: list[SpecEntry] = []
+    for axes in splits_of(splits):
+        if len(axes) == 1:
+            entries.append(axes[0])
+        else:
+            entries.append(axes or None)
+    return PartitionSpec(*entries)
+
+
+def count_ways(mesh: Mesh | AbstractMesh, axes: Iterable[str]) -> int:
+    """The number of parts that these mesh axes cut a dim into."""
+    return math.prod(map(mesh.shape.__getitem__, axes))
 
 
 def even_splits(mesh: Mesh | AbstractMesh, splits: Splits, shape: Shape | None) -> Splits:
     """`splits`, less those that do not divide their dim."""
-    sizes = dict(enumerate((shape or ())[: variadic_axis(shape or ())]))
-    return tuple(
-        ()
-        if type(size := sizes.get(dim)) is int and size % math.prod(mesh.shape[a] for a in axes)
-        else axes
-        for dim, axes in enumerate(splits)
-    )
+    even = list(splits)
+    for axis, (dim, mesh_axes) in enumerate(zip(leading_dims(shape or ()), splits, strict=False)):
+        if type(dim) is int and dim % count_ways(mesh, mesh_axes):
+            even[axis] = ()
+    return tuple(even)
 
 
 def respec(sharding: NamedSharding, splits: Iterable[tuple[str, ...]]) -> NamedSharding:
@@ -141,7 +172,7 @@ def remesh(sharding: NamedSharding, mesh: Mesh | AbstractMesh) -> NamedSharding:
 
 
 def portable(sharding: Sharding | None) -> Sharding | None:
-    """What is left of a sharding without its devices."""
+    """A sharding that another machine can read: on an abstract mesh, or none for one device."""
     if not isinstance(sharding, NamedSharding):
         return None
     mesh = sharding.mesh
@@ -167,13 +198,13 @@ def shard_shape(sharding: Sharding, shape: Shape | None) -> Shape | None:
     if shape is None:
         return None
     if not isinstance(sharding, NamedSharding):
-        if not all(isinstance(dim, int) for dim in shape):
+        if not is_static(shape):
             return shape
         try:
-            return tuple(sharding.shard_shape(shape))  # type: ignore[arg-type]
+            return tuple(sharding.shard_shape(shape))
         except ValueError as error:
             raise MetaError(str(error)) from None
-    known = shape[: variadic_axis(shape)]
+    known = leading_dims(shape)
     splits = splits_of(sharding.spec, len(known))
     if len(known) == len(shape) and len(sharding.spec) > len(shape):
         raise MetaError(
@@ -182,7 +213,7 @@ def shard_shape(sharding: Sharding, shape: Shape | None) -> Shape | None:
         )
     dims = list(shape)
     for axis, (dim, mesh_axes) in enumerate(zip(known, splits, strict=False)):
-        ways = math.prod(sharding.mesh.shape[name] for name in mesh_axes)
+        ways = count_ways(sharding.mesh, mesh_axes)
         if isinstance(dim, int):
             if dim % ways:
                 raise MetaError(
@@ -201,12 +232,13 @@ def volume(box: Box) -> int:
 
 def box_of(index: Sequence[slice] | None, shape: Sequence[int]) -> Box:
     """The box of a shard's index, which may leave out the last dims."""
-    slices = (*(index or ()), *[slice(None)] * len(shape))
+    slices = list(index or ())
+    slices += [slice(None)] * len(shape)
     return tuple([part.indices(size)[:2] for part, size in zip(slices, shape, strict=False)])
 
 
 def format_spec(spec: PartitionSpec) -> str:
-    return f"P({', '.join(map(repr, getattr(spec, 'partitions', spec)))})"
+    return f"P({', '.join(map(repr, entries_of(spec)))})"
 
 
 def format_sharding(sharding: Sharding | None, *, with_mesh: bool = True) -> str:
@@ -220,20 +252,26 @@ def format_sharding(sharding: Sharding | None, *, with_mesh: bool = True) -> str
             text += f" on {format_mesh(sharding.mesh)}"
     else:
         text = ", ".join(f"{device.platform}:{device.id}" for device in devices_of(sharding))
-    return f"{text} in {sharding.memory_kind}" if is_offloaded(sharding) else text
+    if is_offloaded(sharding):
+        text += f" in {sharding.memory_kind}"
+    return text
 
 
 def format_mesh(mesh: Mesh | AbstractMesh) -> str:
-    return f"mesh({', '.join(f'{name}={size}' for name, size in mesh.shape.items())})"
+    sizes = [f"{name}={size}" for name, size in mesh.shape.items()]
+    return f"mesh({', '.join(sizes)})"
 
 
 def fullest_device(loads: Iterable[tuple[Sharding | None, int]], kind: str | None = None) -> int:
-    """The most bytes on one device, perhaps in one kind of memory, given each sharding's."""
+    """The bytes on the device that holds the most, in all memories or in one `kind`.
+
+    Each of `loads` is a tensor's sharding, and the bytes that it puts on each of its devices.
+    """
     by_sharding: collections.Counter[Sharding | None] = collections.Counter()
     for sharding, nbytes in loads:
         by_sharding[sharding] += nbytes
     everywhere = 0
-    by_device: collections.Counter[Any] = collections.Counter()
+    by_device: collections.Counter[jax.Device] = collections.Counter()
     for sharding, nbytes in by_sharding.items():
         if kind not in (None, memory_kind_of(sharding)):
             continue

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import ml_dtypes
@@ -14,12 +14,14 @@ from jax.sharding import AbstractMesh, Mesh
 from .described import Described
 from .dtypes import DType, as_dtype, dtype_name, integer_range, traits, unpickled_dtype
 from .errors import MetaError
-from .host import read_only, to_numpy
+from .host import HostArray, read_only, to_numpy
 from .placement import Splits, even_splits, splits_of
-from .shapes import Shape, as_int, as_shape, count_blocks, format_shape, has_rank
+from .shapes import Dim, Shape, as_int, as_shape, count_blocks, format_shape, has_rank
 from .value import CHILD, Record, changed_fields, per_value, static_fields
 
 Ints: TypeAlias = int | Sequence[int] | None
+# A scale or a zero point: its values, or a `TensorMeta` that describes values yet to come.
+QuantValues: TypeAlias = HostArray | jax.Array | Described
 _ROUNDINGS = ("half_even", "half_away")
 
 
@@ -46,6 +48,7 @@ class QuantParams(Record):
     QuantParams([0.5, 0.25], axis=0)
     """
 
+    # Both are `QuantValues`. That union would make users narrow it before any arithmetic.
     scale: Any = dataclasses.field(metadata=CHILD)
     zero_point: Any = dataclasses.field(default=0, metadata=CHILD)
     bits: int | None = None
@@ -56,8 +59,8 @@ class QuantParams(Record):
 
     def __init__(
         self,
-        scale: Any,
-        zero_point: Any = 0,
+        scale: object,
+        zero_point: object = 0,
         *,
         bits: int | None = None,
         axis: int | Sequence[int] | None = None,
@@ -70,9 +73,13 @@ class QuantParams(Record):
         if not isinstance(narrow, bool):
             raise TypeError(f"narrow is a bool, found {narrow!r}")
         axes, blocks = as_axes(axis, block_size)
-        scale, zero_point = _as_scale(scale), _as_zero_point(zero_point)
+        scale = _as_scale(scale)
+        zero_point = _as_values(zero_point, "zero point", _exact_dtype)
         if not axes:
-            scale, zero_point = _as_single(scale, "scale"), _as_single(zero_point, "zero point")
+            scale = _as_single(scale, "scale")
+            zero_point = _as_single(zero_point, "zero point")
+        if len(set(blocks)) == 1:
+            blocks = blocks[:1]
         if zero_point.shape != () and as_shape(zero_point.shape) != as_shape(scale.shape):
             raise MetaError(
                 f"the zero point has shape {format_shape(zero_point.shape)}; "
@@ -82,8 +89,8 @@ class QuantParams(Record):
             scale=scale,
             zero_point=zero_point,
             bits=None if bits is None else as_int(bits, "bits is an int"),
-            axis=axes[0] if len(axes) == 1 else axes or None,
-            block_size=blocks[0] if len(set(blocks)) == 1 else blocks or None,
+            axis=_compact(axes),
+            block_size=_compact(blocks),
             narrow=narrow,
             rounding=rounding,
         )
@@ -105,26 +112,28 @@ class QuantParams(Record):
         shown = [_format_values(self.scale)]
         if not is_plain_zero(self.zero_point):
             shown.append(_format_values(self.zero_point))
-        options = changed_fields(self).items()
-        shown += [f"{name}={value!r}" for name, value in options if name != "zero_point"]
+        for name, value in changed_fields(self).items():
+            if name != "zero_point":
+                shown.append(f"{name}={value!r}")
         return f"QuantParams({', '.join(shown)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (static_fields(self), jax.device_get((self.scale, self.zero_point)))
 
 
-def _unpickle(static: Any, values: Any) -> QuantParams:
+def _unpickle(static: Iterable[object], values: Iterable[object]) -> QuantParams:
     # Stored pickles name this function.
-    def mended(array: Any) -> Any:
-        unpickled_dtype(np.asarray(array).dtype)
+    def restored(array: object) -> HostArray:
+        unpickled_dtype(np.asarray(array).dtype)  # This repairs the dtype in place.
         return read_only(array)
 
-    return QuantParams.tree_unflatten(static, jax.tree.map(mended, values))
+    return QuantParams.tree_unflatten(static, jax.tree.map(restored, values))
 
 
 def as_axes(axis: Ints, block_size: Ints) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The axes that a scale varies along, and each one's block size if they are blocked."""
-    axes, blocks = _as_ints(axis, "axis"), _as_ints(block_size, "block_size")
+    axes = _as_ints(axis, "axis")
+    blocks = _as_ints(block_size, "block_size")
     if axis is None and isinstance(block_size, Sequence):
         axes = tuple(range(len(blocks)))
     if blocks and (not axes or len(blocks) not in (1, len(axes)) or min(blocks) < 1):
@@ -132,15 +141,19 @@ def as_axes(axis: Ints, block_size: Ints) -> tuple[tuple[int, ...], tuple[int, .
             "block_size needs an axis, and is a positive int or one for each axis; "
             f"found axis={axis} and block_size={block_size}"
         )
-    return axes, blocks * len(axes) if len(blocks) == 1 else blocks
+    if len(blocks) == 1:
+        blocks *= len(axes)
+    return axes, blocks
 
 
 def blocks_by_axis(axis: Ints, block_size: Ints, rank: int) -> dict[int, int]:
     """The axes, counted from the front, each with its block size, which is 1 without blocks."""
     axes, blocks = as_axes(axis, block_size)
-    if any(not -rank <= axis < rank for axis in axes):
-        raise MetaError(f"quantization axis {axis} is beyond the rank, {rank}")
-    by_axis = {a % rank: size for a, size in zip(axes, blocks or [1] * len(axes), strict=True)}
+    by_axis = {}
+    for index, block in zip(axes, blocks or [1] * len(axes), strict=True):
+        if not -rank <= index < rank:
+            raise MetaError(f"quantization axis {axis} is beyond the rank, {rank}")
+        by_axis[index % rank] = block
     if len(by_axis) < len(axes):
         raise MetaError(f"quantization axis {axis} names an axis twice")
     return by_axis
@@ -160,26 +173,43 @@ def scale_splits(
     """The splits for a scale or zero point of `shape`: those of the dims that it varies along."""
     if not shape:
         return ()
-    quant, padded = meta.quant, splits_of(splits, meta.ndim)
-    along = blocks_by_axis(quant.axis, quant.block_size, meta.ndim)
-    axes = range(meta.ndim) if quant.block_size else along
-    return even_splits(mesh, tuple(padded[axis] for axis in axes), shape)
+    tensor_splits = splits_of(splits, meta.ndim)
+    axes = _axes_of_scale(meta.quant, meta.ndim)
+    return even_splits(mesh, tuple(tensor_splits[axis] for axis in axes), shape)
 
 
-def scale_counts(meta: Described) -> list[tuple[int, int, int]]:
-    """Each axis that has no size but a number of scales, with its block size and that number."""
-    quant, shape = meta.quant, meta.shape or ()
+def _axes_of_scale(quant: QuantParams, rank: int) -> list[int]:
+    """For each dim of the scale, the tensor's axis that it belongs to."""
+    blocks = blocks_by_axis(quant.axis, quant.block_size, rank)
+    if quant.block_size is None:
+        return list(blocks)
+    return list(range(rank))
+
+
+class ScaleCount(NamedTuple):
+    """A tensor's axis, the elements along it that share a scale, and the number of scales."""
+
+    axis: int
+    block_size: int
+    scales: int
+
+
+def scale_counts(meta: Described) -> list[ScaleCount]:
+    """What the scale's shape tells of each dim that has no size. 4 scales of 32 mean 97 to 128."""
+    quant = meta.quant
     if quant is None or quant.axis is None:
         return []
+    shape = meta.shape or ()
     blocks = blocks_by_axis(quant.axis, quant.block_size, len(shape))
-    axes = list(blocks if quant.block_size is None else range(len(shape)))
-    counts = getattr(quant.scale, "shape", None) or ()
-    return [
-        (axis, blocks.get(axis, 1), count)
-        # Scales that `vmap` has stacked have more dims in front.
-        for axis, count in zip(axes[::-1], counts[::-1], strict=False)
-        if type(count) is int and type(shape[axis]) is not int and (axis in blocks or count != 1)
-    ]
+    axes = _axes_of_scale(quant, len(shape))
+    scale_dims = getattr(quant.scale, "shape", None) or ()
+    counts = []
+    # From the end, since scales that `vmap` has stacked have more dims in front.
+    for axis, count in zip(axes[::-1], scale_dims[::-1], strict=False):
+        is_shared = count == 1 and axis not in blocks
+        if type(count) is int and type(shape[axis]) is not int and not is_shared:
+            counts.append(ScaleCount(axis, blocks.get(axis, 1), count))
+    return counts
 
 
 @per_value
@@ -193,18 +223,26 @@ def scale_extremes(quant: QuantParams) -> tuple[float, float] | None:
 
 def stored_range(dtype: DType | None, bits: int | None, narrow: bool) -> tuple[float, float]:
     """The least and the greatest value that quantizing may store."""
-    row = None if dtype is None else traits(dtype)
-    if row and row.kind == "int" and 2 <= row.bits <= 32:
+    if dtype is None:
+        raise _cannot_store(dtype)
+    row = traits(dtype)
+    if row.kind == "int" and 2 <= row.bits <= 32:
         if bits is not None and not 1 <= bits <= row.bits:
             raise MetaError(f"bits={bits} does not fit {row.name}, which has {row.bits}")
         low, high = integer_range(dtype, bits)
-        return low + narrow, high
-    if row and row.kind == "float" and row.bits <= 8 and ml_dtypes.finfo(dtype).min < 0:
+        if narrow:
+            low += 1
+        return low, high
+    if row.kind == "float" and row.bits <= 8 and ml_dtypes.finfo(dtype).min < 0:
         if narrow or bits not in (None, row.bits):
             raise MetaError(f"bits and narrow apply to integers, and the dtype is {row.name}")
         largest = float(ml_dtypes.finfo(dtype).max)
         return -largest, largest
-    raise MetaError(
+    raise _cannot_store(dtype)
+
+
+def _cannot_store(dtype: DType | None) -> MetaError:
+    return MetaError(
         f"{dtype_name(dtype)} cannot store quantized values; "
         "use an integer of 2 to 32 bits, or a signed float8 or float4"
     )
@@ -212,27 +250,32 @@ def stored_range(dtype: DType | None, bits: int | None, narrow: bool) -> tuple[f
 
 def require_fit(quant: QuantParams, shape: Shape | None, dtype: DType | None) -> None:
     """Refuses parameters that do not suit a tensor of this shape and dtype."""
+    if dtype is None:
+        raise _cannot_store(dtype)
+    _require_dtype_fit(quant, dtype)
+    if quant.axis is not None:
+        _require_shape_fit(quant, shape)
+
+
+def _require_dtype_fit(quant: QuantParams, dtype: DType) -> None:
     low, high = stored_range(dtype, quant.bits, quant.narrow)
     if quant.rounding != "half_even" and traits(dtype).kind == "float":
         raise MetaError(f"{dtype} always rounds half to even, so it cannot take {quant.rounding!r}")
     points = _host_values(quant.zero_point)
-    if points is not None:
-        bad = ~((low <= points) & (points <= high))
-        if bad.any():
-            raise MetaError(f"zero point {points[bad][0]:.10g} is outside {low} to {high}")
-        if (points.astype(dtype).astype(np.float64) != points).any():
-            raise MetaError(f"the zero point must be a value that {dtype} holds exactly")
-    if quant.axis is None:
+    if points is None:
         return
+    is_outside = ~((low <= points) & (points <= high))
+    if is_outside.any():
+        raise MetaError(f"zero point {points[is_outside][0]:.10g} is outside {low} to {high}")
+    if (points.astype(dtype).astype(np.float64) != points).any():
+        raise MetaError(f"the zero point must be a value that {dtype} holds exactly")
+
+
+def _require_shape_fit(quant: QuantParams, shape: Shape | None) -> None:
     if not has_rank(shape):
         raise MetaError(f"a quantization axis needs a known rank, found {format_shape(shape)}")
     wanted = scale_shape(quant.axis, quant.block_size, shape)
-    found = as_shape(quant.scale.shape)
-    if quant.block_size is not None and found is not None and len(found) == len(wanted):
-        # Along an axis without blocks, one scale may serve all.
-        blocked = blocks_by_axis(quant.axis, quant.block_size, len(shape))
-        found = tuple(wanted[i] if n == 1 and i not in blocked else n for i, n in enumerate(found))
-    if found is None or len(found) != len(wanted) or any(map(_clash, found, wanted)):
+    if not _scale_fits(quant, wanted):
         blocks = "" if quant.block_size is None else f" in blocks of {quant.block_size}"
         raise MetaError(
             f"axis {quant.axis} of {format_shape(shape)}{blocks} needs a scale of shape "
@@ -240,49 +283,39 @@ def require_fit(quant: QuantParams, shape: Shape | None, dtype: DType | None) ->
         )
 
 
-def map_values(quant: QuantParams, fn: Callable[[Any], Any], **fields: Any) -> QuantParams:
+def _scale_fits(quant: QuantParams, wanted: Shape) -> bool:
+    found = as_shape(quant.scale.shape)
+    if found is None or len(found) != len(wanted):
+        return False
+    # A blocked scale has the tensor's rank, and may have size 1 along an axis without blocks.
+    shared_axes: set[int] = set()
+    if quant.block_size is not None:
+        blocked_axes = blocks_by_axis(quant.axis, quant.block_size, len(wanted))
+        shared_axes = set(range(len(wanted))).difference(blocked_axes)
+    for axis, dim in enumerate(found):
+        is_shared = dim == 1 and axis in shared_axes
+        if not is_shared and _surely_differ(dim, wanted[axis]):
+            return False
+    return True
+
+
+def _surely_differ(left: Dim, right: Dim) -> bool:
+    """Whether these are two different sizes, or two different names."""
+    if isinstance(left, str) and isinstance(right, str):
+        return left.isidentifier() and right.isidentifier() and left != right
+    return isinstance(left, int) and isinstance(right, int) and left != right
+
+
+def map_values(
+    quant: QuantParams, fn: Callable[[QuantValues], QuantValues], **fields: Any
+) -> QuantParams:
     """`quant` with `fn` applied to its scale and its zero point, and other fields replaced."""
     return dataclasses.replace(
         quant, scale=fn(quant.scale), zero_point=fn(quant.zero_point), **fields
     )
 
 
-def batched_quant(quant: QuantParams, count: int) -> QuantParams:
-    """`quant` for a tensor with `count` more leading dims, all of which share the scales."""
-    if quant.axis is None:
-        return quant
-
-    def widen(values: Any) -> Any:
-        if quant.block_size is None or values.shape == ():
-            return values
-        return (
-            values.batched(*[1] * count)
-            if isinstance(values, Described)
-            else values[(None,) * count]
-        )
-
-    axes = [axis + count if axis >= 0 else axis for axis in _as_ints(quant.axis, "axis")]
-    return map_values(quant, widen, axis=axes)
-
-
-def transposed_quant(
-    quant: QuantParams, order: tuple[int, ...], transposed: Callable[[Any, Any], Any]
-) -> QuantParams:
-    """`quant` for the tensor whose axis i is this one's axis `order[i]`."""
-    if quant.axis is None:
-        return quant
-
-    def transpose(values: Any) -> Any:
-        is_like_tensor = quant.block_size is not None and values.shape != ()
-        return transposed(values, order) if is_like_tensor else values
-
-    # An axis that counts from the end still does, so that a round trip gives an equal meta.
-    rank = len(order)
-    axes = [order.index(axis % rank) - rank * (axis < 0) for axis in _as_ints(quant.axis, "axis")]
-    return map_values(quant, transpose, axis=axes)
-
-
-def same_values(left: Any, right: Any) -> bool:
+def same_values(left: object, right: object) -> bool:
     """Whether two scales or zero points are equal. Traced ones compare by identity."""
     if left is right:
         return True
@@ -290,58 +323,64 @@ def same_values(left: Any, right: Any) -> bool:
         return False
     if isinstance(left, Described) or isinstance(right, Described):
         return isinstance(left, Described) and left == right
-    return np.array_equal(left, right)
+    return np.array_equal(np.asarray(left), np.asarray(right))
 
 
 def is_plain_zero(zero_point: object) -> bool:
     """Whether this is the single zero point 0, which no format stores."""
+    # While JAX maps over a `QuantParams`, its fields may be any objects.
     return getattr(zero_point, "shape", None) == () and same_values(zero_point, 0)
 
 
-def _clash(left: Any, right: Any) -> bool:
-    are_sizes = isinstance(left, int) and isinstance(right, int)
-    are_names = all(isinstance(dim, str) and dim.isidentifier() for dim in (left, right))
-    return (are_sizes or are_names) and left != right
+def _as_ints(value: Ints, label: str) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    items = value if isinstance(value, Sequence) else (value,)
+    return tuple(as_int(item, f"{label} is an int or a tuple of ints") for item in items)
 
 
-def _as_ints(value: Any, label: str) -> tuple[int, ...]:
-    values = () if value is None else value if isinstance(value, Sequence) else (value,)
-    return tuple(as_int(item, f"{label} is an int or a tuple of ints") for item in values)
+def _compact(ints: tuple[int, ...]) -> int | tuple[int, ...] | None:
+    """How the fields hold several ints: `None` for none, and a lone one without its tuple."""
+    if len(ints) == 1:
+        return ints[0]
+    return ints or None
 
 
-def _as_values(values: Any, label: str, python_dtype: Callable[[Any], Any]) -> Any:
-    """`values`, safe from later changes. Python numbers get the dtype that `python_dtype` picks."""
-    is_typed = hasattr(values, "dtype")
-    if not isinstance(values, Described | jax.Array):
-        values = to_numpy(values)
+def _as_values(given: object, label: str, pick_dtype: Callable[[HostArray], DType]) -> QuantValues:
+    """A scale or a zero point, safe from later changes. `pick_dtype` is for Python's numbers."""
+    values = given if isinstance(given, Described | jax.Array) else to_numpy(given)
     if values.dtype == object or traits(as_dtype(values)).kind not in ("int", "float"):
         raise TypeError(f"the {label} is real numbers or a TensorMeta, found {values!r}")
     if not isinstance(values, np.ndarray):
         return values
     with np.errstate(over="ignore"):
-        return read_only(values.astype(as_dtype(values) if is_typed else python_dtype(values)))
+        dtype = as_dtype(values) if hasattr(given, "dtype") else pick_dtype(values)
+        return read_only(values.astype(dtype))
 
 
-def _as_scale(scale: Any) -> Any:
-    scale = _as_values(scale, "scale", lambda _: np.float32)
+def _as_scale(given: object) -> QuantValues:
+    scale = _as_values(given, "scale", lambda _: as_dtype("float32"))
     values = _host_values(scale)
-    if values is not None and (bad := ~(np.isfinite(values) & (values > 0))).any():
-        raise MetaError(f"a scale is positive and finite, found {values[bad][0]} in {scale.dtype}")
+    if values is None:
+        return scale
+    is_bad = ~(np.isfinite(values) & (values > 0))
+    if is_bad.any():
+        raise MetaError(
+            f"a scale is positive and finite, found {values[is_bad][0]} in {scale.dtype}"
+        )
     return scale
 
 
-def _as_zero_point(zero_point: Any) -> Any:
-    def exact_dtype(values: Any) -> Any:
-        with np.errstate(invalid="ignore"):
-            exact = (
-                t for t in (np.int32, np.uint32, np.float32) if (values.astype(t) == values).all()
-            )
-            return next(exact, values.dtype)
-
-    return _as_values(zero_point, "zero point", exact_dtype)
+def _exact_dtype(values: HostArray) -> DType:
+    """The first 32-bit dtype that holds all the values exactly, or else their own."""
+    with np.errstate(invalid="ignore"):
+        for dtype in map(as_dtype, ("int32", "uint32", "float32")):
+            if (values.astype(dtype) == values).all():
+                return dtype
+    return as_dtype(values)
 
 
-def _as_single(values: Any, label: str) -> Any:
+def _as_single(values: QuantValues, label: str) -> QuantValues:
     if values.shape == ():
         return values
     if isinstance(values, Described) or values.size != 1:
@@ -352,16 +391,17 @@ def _as_single(values: Any, label: str) -> Any:
     return values.reshape(())
 
 
-def _host_values(values: Any) -> np.ndarray[Any, Any] | None:
+def _host_values(values: QuantValues) -> HostArray | None:
     """The values that this process can inspect, as a flat float64 array."""
     if isinstance(values, Described | jax.core.Tracer):
         return None
-    is_spread = isinstance(values, jax.Array) and not values.is_fully_addressable
-    parts = [shard.data for shard in values.addressable_shards] if is_spread else [values]
+    parts = [values]
+    if isinstance(values, jax.Array) and not values.is_fully_addressable:
+        parts = [shard.data for shard in values.addressable_shards]
     return np.concatenate([to_numpy(part).astype(np.float64).ravel() for part in parts])
 
 
-def _format_values(values: Any) -> str:
+def _format_values(values: object) -> str:
     if not isinstance(values, np.ndarray | jax.Array):
         return repr(values)
     if isinstance(values, np.ndarray) and values.ndim <= 1 and values.size <= 4:

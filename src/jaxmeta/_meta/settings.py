@@ -9,7 +9,7 @@ from jax.extend.core import find_top_trace
 
 from .dtypes import allows_explicit_x64
 
-# Which settings it declares differs between JAX's releases.
+# Its settings are attributes that it adds as it runs, so mypy does not know them.
 config: Any = jax.config
 _IMPLICIT_ONLY = ("log", "disallow")
 with jax.core.eval_context():
@@ -22,11 +22,13 @@ def is_tracing() -> bool:
 
 def default_device() -> jax.Device:
     device = config.jax_default_device
-    return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
+    if isinstance(device, jax.Device):
+        return device
+    return jax.local_devices(backend=device)[0]  # The setting is a platform's name, or `None`.
 
 
 def settings() -> Hashable:
-    """All of it that a plan depends on, outside a trace."""
+    """A cache key: each setting that changes how arrays are made outside a trace."""
     mesh = jax.sharding.get_mesh() if jax.sharding.get_abstract_mesh().axis_names else None
     return (
         config.jax_enable_x64,
@@ -45,10 +47,10 @@ def needs_own_settings() -> bool:
 
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
-    """Sets aside what would keep arrays from being made as their targets say.
+    """Suspends the user's settings that would keep an array from being made as its meta says.
 
-    That is `disable_jit`, a guard on implicit transfers, the narrowing of a dtype that is allowed
-    and, outside a trace, a mesh that would clash with other devices.
+    Those are `disable_jit`, guards on implicit transfers, the narrowing of 64-bit dtypes where JAX
+    allows them on request and, outside a trace, the current mesh, which may have other devices.
     """
     with (
         jax.disable_jit(False),
@@ -68,19 +70,20 @@ def is_guarded() -> bool:
 
 
 def explicit_transfers() -> contextlib.AbstractContextManager[None]:
-    """The transfers inside count as `device_put`'s do, which JAX has no public way to say."""
+    """Lets transfers pass the guards that `device_put` passes. JAX has no public call for this."""
     return _lifting_guards() if is_guarded() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def _lifting_guards() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for name in ("transfer_guard_host_to_device", "transfer_guard_device_to_device"):
-            if getattr(config, f"jax_{name}") in _IMPLICIT_ONLY:
-                stack.enter_context(getattr(jax, name)("allow"))
+        if config.jax_transfer_guard_host_to_device in _IMPLICIT_ONLY:
+            stack.enter_context(jax.transfer_guard_host_to_device("allow"))
+        if config.jax_transfer_guard_device_to_device in _IMPLICIT_ONLY:
+            stack.enter_context(jax.transfer_guard_device_to_device("allow"))
         yield
 
 
 def stated_dtypes() -> contextlib.AbstractContextManager[None]:
-    """Where JAX allows 64 bits on request, arrays from the host keep them inside."""
+    """Keeps JAX from narrowing 64-bit arrays from the host, if it allows them on request."""
     return jax.enable_x64(True) if allows_explicit_x64() else contextlib.nullcontext()

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from types import EllipsisType
-from typing import TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
@@ -37,13 +37,22 @@ def as_dim(dim: object) -> Dim:
     if dim is None or dim is ...:
         return dim
     if isinstance(dim, str):
-        return str(dim) if dim[:1] == "*" and dim[1:].isidentifier() else _to_dim(parse(dim), dim)
-    if jax.export.is_symbolic_dim(dim):
-        return None if UNKNOWN_PREFIX in str(dim) else as_dim(str(dim))
+        if dim.startswith("*") and dim[1:].isidentifier():
+            return str(dim)
+        return _to_dim(parse(dim), dim)
+    if is_symbolic(dim):
+        if UNKNOWN_PREFIX in str(dim):
+            return None
+        return as_dim(str(dim))
     size = as_int(dim, "a dim is an int, a name, None or ...")
     if size < -1:
         raise MetaError(f"a dim cannot be negative, found {size}; None or -1 is an unknown dim")
     return None if size == -1 else size
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether `value` is a symbolic dim. JAX's test takes anything, despite its annotation."""
+    return jax.export.is_symbolic_dim(value)
 
 
 def is_variadic(dim: object) -> bool:
@@ -58,21 +67,41 @@ def variadic_axis(shape: Iterable[Dim]) -> int | None:
     return None
 
 
+def leading_dims(shape: Shape) -> Shape:
+    """The dims before the `...` or `"*name"`, or all of them if there is none."""
+    return shape[: variadic_axis(shape)]
+
+
+def is_static(shape: Shape | None) -> TypeGuard[tuple[int, ...]]:
+    """Whether every dim is a size."""
+    if shape is None:
+        return False
+    return all(type(dim) is int for dim in shape)
+
+
 def has_rank(shape: Shape | None) -> TypeGuard[Shape]:
     return shape is not None and variadic_axis(shape) is None
 
 
 def require_broadcast(subject: str, found: tuple[int, ...], shape: Shape | None) -> None:
     """Refuses an array that no sizes of the open dims would let broadcast to `shape`."""
-    at = variadic_axis(shape or ())
-    known = () if shape is None else shape if at is None else shape[at + 1 :]
-    pairs = zip(reversed(found), reversed(known), strict=False)
-    is_too_long = known is shape and len(found) > len(known)
-    if is_too_long or any(
-        size != 1 and not isinstance(dim, str | None) and size != dim for size, dim in pairs
-    ):
-        ours, theirs = format_shape(found), format_shape(shape)
-        raise MetaError(f"{subject} of shape {ours} does not broadcast to {theirs}")
+    if shape is None:
+        return
+    variadic = variadic_axis(shape)
+    if variadic is None:
+        last_dims = shape
+        fits = len(found) <= len(shape)
+    else:
+        last_dims = shape[variadic + 1 :]
+        fits = True
+    for size, dim in zip(reversed(found), reversed(last_dims), strict=False):
+        is_open = isinstance(dim, str | None)
+        if not is_open and size != 1 and size != dim:
+            fits = False
+    if not fits:
+        raise MetaError(
+            f"{subject} of shape {format_shape(found)} does not broadcast to {format_shape(shape)}"
+        )
 
 
 def as_int(value: object, expectation: str) -> int:
@@ -92,8 +121,11 @@ def _to_dim(value: Polynomial | int, source: str) -> int | str:
 
 
 def dim_names(shape: Iterable[Dim] | None) -> set[str]:
-    texts = (dim.removeprefix("*") for dim in shape or () if isinstance(dim, str))
-    return {name for text in texts for name in parse(text).names}
+    names: set[str] = set()
+    for dim in shape or ():
+        if isinstance(dim, str):
+            names |= parse(dim.removeprefix("*")).names
+    return names
 
 
 def as_bindings(sizes: Mapping[str, object], known: set[str]) -> Bindings:
@@ -105,7 +137,10 @@ def as_bindings(sizes: Mapping[str, object], known: set[str]) -> Bindings:
         dims = as_shape(size if is_many else [size]) or ()
         if None in dims or ... in dims or not (is_many or has_rank(dims)):
             raise MetaError(f"cannot bind {name} to {size!r}; give a size or an expression")
-        bindings[name] = dims if is_many else parse(str(dims[0]))
+        if is_many:
+            bindings[name] = dims
+        else:
+            bindings[name] = parse(str(dims[0]))
     return bindings
 
 
@@ -118,10 +153,14 @@ def require_name(name: str, known: set[str]) -> None:
 def bind_shape(shape: Shape | None, bindings: Bindings) -> Shape | None:
     if shape is None:
         return None
-    return tuple(new for dim in shape for new in _bind_dim(dim, bindings))
+    dims: list[Dim] = []
+    for dim in shape:
+        dims += bind_dim(dim, bindings)
+    return tuple(dims)
 
 
-def _bind_dim(dim: Dim, bindings: Bindings) -> Shape:
+def bind_dim(dim: Dim, bindings: Bindings) -> Shape:
+    """The dims that `dim` becomes: one, or any number of them for a `"*name"`."""
     if not isinstance(dim, str):
         return (dim,)
     if is_variadic(dim):
@@ -145,37 +184,59 @@ def count_blocks(dim: Dim, block: int) -> Dim:
     """How many blocks cover `dim`, the last of them perhaps in part."""
     if isinstance(dim, str):
         return as_dim(f"({dim} + {block - 1})//{block}")
-    return dim if dim is None or dim is ... else (dim + block - 1) // block
+    if dim is None or dim is ...:
+        return dim
+    return (dim + block - 1) // block
 
 
 def ranked(shape: Shape | None) -> Shape:
     """`shape`, if its rank is known."""
-    if not has_rank(shape):
-        names = dim_names(filter(is_variadic, shape or ()))
-        fix = f"call .bind({names.pop()}=(...))" if names else "state it with .replace(shape=...)"
-        raise MetaError(f"the rank of {format_shape(shape)} is unknown; {fix}")
-    return shape
+    if has_rank(shape):
+        return shape
+    names = dim_names(filter(is_variadic, shape or ()))
+    fix = f"call .bind({names.pop()}=(...))" if names else "state it with .replace(shape=...)"
+    raise MetaError(f"the rank of {format_shape(shape)} is unknown; {fix}")
 
 
 def static(shape: Shape | None) -> tuple[int, ...]:
     """`shape`, if all its dims are sizes."""
+    if _has_no_open_dim(shape):
+        return shape
     for axis, dim in enumerate(ranked(shape)):
+        if isinstance(dim, str):
+            break
         if dim is None:
             raise MetaError(
                 f"axis {axis} of {format_shape(shape)} is unknown; "
                 "state it with .replace(shape=...)"
             )
-        if isinstance(dim, str):
-            names = sorted(dim_names(shape))
-            raise MetaError(
-                f"{format_shape(shape)} has unbound dims: {', '.join(names)}; "
-                f"call .bind({', '.join(f'{name}=...' for name in names)})"
-            )
-    return shape  # type: ignore[return-value]
+    names = sorted(dim_names(shape))
+    arguments = [f"{name}=..." for name in names]
+    raise MetaError(
+        f"{format_shape(shape)} has unbound dims: {', '.join(names)}; "
+        f"call .bind({', '.join(arguments)})"
+    )
+
+
+def _has_no_open_dim(shape: Shape | None) -> TypeGuard[tuple[int, ...]]:
+    """Like `is_static`, but a traced array's symbolic dims count as sizes, as they do in JAX."""
+    if shape is None:
+        return False
+    for dim in shape:
+        if type(dim) is not int and isinstance(dim, str | EllipsisType | None):
+            return False
+    return True
 
 
 def format_shape(shape: Iterable[Dim] | None) -> str:
     if shape is None:
         return "[*]"
-    dims = ("?" if dim is None else "..." if dim is ... else str(dim) for dim in shape)
-    return f"[{','.join(dims)}]"
+    return f"[{','.join(map(_format_dim, shape))}]"
+
+
+def _format_dim(dim: Dim) -> str:
+    if dim is None:
+        return "?"
+    if dim is ...:
+        return "..."
+    return str(dim)

@@ -1,44 +1,59 @@
 """Gymnasium's spaces and dm_env's specs, which are recognised and never imported."""
 
-import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import MetaError
-
-_GYMS = ("gymnasium.spaces", "gym.spaces")
-
-
-def _is(x: Any, name: str, modules: tuple[str, ...] = _GYMS) -> bool:
-    # An instance can only exist once its owner has imported the library.
-    return any(isinstance(x, getattr(sys.modules.get(module), name, ())) for module in modules)
+from .imported import imported_class
 
 
-def spaces_in(x: Any) -> Any:
+class SpaceFields(NamedTuple):
+    """What a space or a spec says of its samples, as arguments for `TensorMeta`."""
+
+    shape: tuple[int, ...]
+    dtype: object
+    bounds: tuple[object, object] | None
+    name: str | None = None
+
+
+def spaces_in(space: Any) -> dict[str, object] | tuple[object, ...] | None:
     """A `Dict` or a `Tuple` space as the container that its samples are, or else `None`."""
-    return dict(x.spaces) if _is(x, "Dict") else tuple(x.spaces) if _is(x, "Tuple") else None
+    if _is_space(space, "Dict"):
+        return dict(space.spaces)
+    if _is_space(space, "Tuple"):
+        return tuple(space.spaces)
+    return None
 
 
-def fields_of_spec(x: Any) -> dict[str, Any] | None:
-    """The fields of the `TensorMeta` for a space or a spec, or `None` if `x` is neither."""
-    if _is(x, "Array", ("dm_env.specs",)):
-        dtype = "string" if _is(x, "StringArray", ("dm_env.specs",)) else x.dtype
-        bounds = (x.minimum, x.maximum) if hasattr(x, "minimum") else None
-        return {"shape": x.shape, "dtype": dtype, "name": x.name, "bounds": bounds}
-    if not _is(x, "Space"):
+def fields_of_space(space: Any) -> SpaceFields | None:
+    """The fields of a Gymnasium space or a dm_env spec, or `None` for anything else."""
+    if _is_spec(space, "Array"):
+        dtype = "string" if _is_spec(space, "StringArray") else space.dtype
+        limits = (space.minimum, space.maximum) if hasattr(space, "minimum") else None
+        return SpaceFields(space.shape, dtype, limits, space.name)
+    if not _is_space(space, "Space"):
         return None
-    if _is(x, "Box"):
-        bounds = x.low, x.high
-    elif _is(x, "Discrete"):
-        bounds = int(x.start), int(x.start) + int(x.n) - 1
-    elif _is(x, "MultiDiscrete"):
-        start = getattr(x, "start", 0)
-        bounds = start, start + (x.nvec - 1)
-    elif _is(x, "MultiBinary"):
+    if _is_space(space, "Box"):
+        bounds = space.low, space.high
+    elif _is_space(space, "Discrete"):
+        bounds = int(space.start), int(space.start) + int(space.n) - 1
+    elif _is_space(space, "MultiDiscrete"):
+        start = getattr(space, "start", 0)
+        bounds = start, start + (space.nvec - 1)
+    elif _is_space(space, "MultiBinary"):
         bounds = 0, 1
-    elif x.shape is None or x.dtype is None:
+    elif space.shape is None or space.dtype is None:
         raise MetaError(
-            f"a {type(x).__name__} space has no fixed shape; put a TensorMeta in its place"
+            f"a {type(space).__name__} space has no fixed shape; put a TensorMeta in its place"
         )
     else:
         bounds = None
-    return {"shape": x.shape, "dtype": x.dtype, "bounds": bounds}
+    return SpaceFields(space.shape, space.dtype, bounds)
+
+
+def _is_space(x: object, name: str) -> bool:
+    classes = imported_class("gymnasium.spaces", name) + imported_class("gym.spaces", name)
+    return isinstance(x, classes)
+
+
+def _is_spec(x: object, name: str) -> bool:
+    return isinstance(x, imported_class("dm_env.specs", name))

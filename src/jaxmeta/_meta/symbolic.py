@@ -13,20 +13,22 @@ import jax
 from .errors import MetaError
 from .expressions import parse
 from .shapes import UNKNOWN_PREFIX, Shape, dim_names, ranked, static
-from .tensor import TensorMeta, array_spec
+from .tensor import TensorMeta, array_spec, known_dtype
 from .tree import flat_view
+from .types import PyTree
 
 _unknown_numbers = itertools.count()
 _scope_lock = threading.Lock()
-_scopes: weakref.WeakValueDictionary[None, Any] = weakref.WeakValueDictionary()
+# At most one entry, which lasts for as long as a symbol of that scope is in use.
+_scopes: weakref.WeakValueDictionary[None, jax.export.SymbolicScope] = weakref.WeakValueDictionary()
 _traced_names = contextvars.ContextVar[Set[str]]("traced_names", default=frozenset())
 
 
 @overload
 def abstract(metas: TensorMeta) -> jax.ShapeDtypeStruct: ...
 @overload
-def abstract(metas: object) -> Any: ...
-def abstract(metas: Any) -> Any:
+def abstract(metas: object) -> PyTree: ...
+def abstract(metas: PyTree) -> PyTree:
     """Metas as other libraries take them: `eval_shape`, `lower`, optax and Orbax.
 
     Args:
@@ -46,23 +48,23 @@ def abstract(metas: Any) -> Any:
 
 
 def struct_of(meta: TensorMeta) -> jax.ShapeDtypeStruct:
-    if meta.dtype is None:
-        raise MetaError("the dtype is unknown; state it with .replace(dtype=...)")
+    dtype = known_dtype(meta)
     shape = _symbolic_shape(ranked(meta.storage_shape))
-    struct = jax.ShapeDtypeStruct(
-        shape, meta.dtype, sharding=meta.sharding, weak_type=meta.weak_type
-    )
-    if varying := varying_here(meta):
-        here = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
-        kind = jax.sharding.ManualAxisType(varying=varying)
-        return struct.update(sharding=meta.sharding or here, manual_axis_type=kind)  # type: ignore[no-any-return]
+    struct = jax.ShapeDtypeStruct(shape, dtype, sharding=meta.sharding, weak_type=meta.weak_type)
+    varying = varying_here(meta)
+    if varying:
+        sharding = meta.sharding or jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+        axis_type = jax.sharding.ManualAxisType(varying=varying)
+        struct = struct.update(sharding=sharding, manual_axis_type=axis_type)
     return struct
 
 
 def varying_here(meta: TensorMeta) -> frozenset[str]:
-    """The axes that a described tracer varies along, of the `shard_map` that is being traced."""
+    """For the meta of a tracer: the axes of the enclosing `shard_map` that it varies along."""
     varying = array_spec(meta).varying
-    return varying and varying.intersection(jax.sharding.get_abstract_mesh().manual_axes)
+    if not varying:
+        return varying
+    return varying.intersection(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 @contextlib.contextmanager
@@ -83,15 +85,26 @@ def buildable_shape(shape: Shape | None) -> tuple[int, ...]:
     return static(shape)
 
 
-def _symbolic_shape(shape: Shape) -> tuple[Any, ...]:
-    return tuple(dim if isinstance(dim, int) else _symbolic_dim(dim) for dim in shape)
+def _symbolic_shape(shape: Shape) -> tuple[int, ...]:
+    """`shape` with JAX's symbolic dims, which JAX's own annotations call ints."""
+    dims = []
+    for dim in shape:
+        if isinstance(dim, int):
+            dims.append(dim)
+        elif isinstance(dim, str):
+            dims.append(_symbolic_dim(dim))
+        else:
+            dims.append(_symbolic_dim(f"{UNKNOWN_PREFIX}{next(_unknown_numbers)}"))
+    return tuple(dims)
 
 
-def _symbolic_dim(dim: Any) -> Any:
-    polynomial = parse(dim or f"{UNKNOWN_PREFIX}{next(_unknown_numbers)}")
-    # Symbols of different scopes do not mix, so one scope serves for as long as any is in use.
+def _symbolic_dim(expression: str) -> Any:
+    polynomial = parse(expression)
+    # Symbols of different scopes do not mix, so all share one.
     with _scope_lock:
-        scope = _scopes.get(None) or _scopes.setdefault(None, jax.export.SymbolicScope())
+        scope = _scopes.get(None)
+        if scope is None:
+            scope = _scopes[None] = jax.export.SymbolicScope()
     symbols = {}
     for name in polynomial.names:
         try:

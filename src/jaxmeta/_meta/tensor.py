@@ -6,11 +6,11 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
+from jax.sharding import AbstractMesh, Mesh, Sharding
 
 from . import placement
 from .arrays import ArraySpec, Shaped, is_array, spec_of_array
@@ -30,37 +30,14 @@ from .dtypes import (
 from .errors import MetaError, located, printable
 from .host import read_only
 from .layouts import Layout, blocks_of, parse_layout
-from .quant import (
-    QuantParams,
-    batched_quant,
-    is_plain_zero,
-    map_values,
-    require_fit,
-    transposed_quant,
-)
-from .shapes import (
-    Bindings,
-    Shape,
-    as_bindings,
-    as_shape,
-    bind_shape,
-    dim_names,
-    format_shape,
-    ranked,
-    static,
-)
+from .quant import QuantParams, QuantValues, is_plain_zero, map_values, require_fit
+from .shapes import Shape, as_bindings, as_shape, format_shape, is_static, ranked, static
 from .sharding.logical import Axes
 from .sharding.sharder import MAX_REPLICATED, Rules, Sharder
-from .spaces import fields_of_spec
-from .value import altered, assemble, changed_fields, per_value
-
-# Fields that compare by another form. NumPy's float64 would equal None, and P("d") differ from
-# P("d", None).
-_COMPARED_BY: dict[str, Callable[[Any], Any]] = {
-    "dtype": dtype_name,
-    "sharding": lambda sharding: sharding and placement.identity_of(sharding),
-    "bounds": identity_of,
-}
+from .spaces import fields_of_space
+from .transforms import bound, names_in, transposed, with_leading_dims
+from .types import PyTree
+from .value import KeyedChildren, altered, assemble, changed_fields, per_value
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -101,24 +78,22 @@ class TensorMeta(Described):
     weak_type: bool = False
     const: bool = False
     bounds: Bounds | None = None
-    # These two are no fields, so they are neither compared nor stored. The axes that a described
-    # tracer varies along mean nothing outside its `shard_map`, and the other only lets `bind`
-    # drop a split that it would refuse.
+    # For the meta of a tracer: the axes of the enclosing `shard_map` that it varies along. They
+    # mean nothing outside it, so this is not a field, and is neither compared nor stored.
     _varying: ClassVar[frozenset[str]] = frozenset()
-    _drops_uneven: ClassVar[bool] = False
 
     def __init__(
         self,
-        shape: Sequence[Any] | None,
-        dtype: Any,
+        shape: Sequence[object] | None,
+        dtype: object,
         *,
         name: str | None = None,
-        sharding: Any = None,
+        sharding: Sharding | jax.Device | None = None,
         layout: str | None = None,
         quant: QuantParams | None = None,
         weak_type: bool = False,
         const: bool = False,
-        bounds: Sequence[Any] | None = None,
+        bounds: Sequence[object] | None = None,
     ) -> None:
         if not isinstance(name, str | None):
             raise TypeError(f"name is a str, found {name!r}")
@@ -138,8 +113,9 @@ class TensorMeta(Described):
             )
             self._validate()
             if bounds is not None:
-                is_real = quant is not None
-                vars(self)["bounds"] = as_bounds(bounds, self.shape, self.dtype, is_real=is_real)
+                vars(self)["bounds"] = as_bounds(
+                    bounds, self.shape, self.dtype, is_quantized=quant is not None
+                )
         except MetaError as error:
             raise located(name, error) from None
 
@@ -188,7 +164,7 @@ class TensorMeta(Described):
         >>> jm.TensorMeta(("n", 3), "int8").is_static
         False
         """
-        return self.shape is not None and all(type(dim) is int for dim in self.shape)
+        return is_static(self.shape)
 
     @property
     def size(self) -> int:
@@ -254,11 +230,14 @@ class TensorMeta(Described):
         >>> jm.TensorMeta((1, 8, 8, 3), "uint8", layout="NHWC").channels
         3
         """
-        if "C" not in layout_of(self).letters:
+        letters = layout_of(self).letters
+        if "C" not in letters:
             raise MetaError(f"layout {self.layout} has no C axis")
-        return static((ranked(self.shape)[layout_of(self).letters.index("C")],))[0]
+        dim = ranked(self.shape)[letters.index("C")]
+        (size,) = static((dim,))
+        return size
 
-    def replace(self, **fields: Any) -> TensorMeta:
+    def replace(self, **fields: object) -> TensorMeta:
         """Changes fields.
 
         Args:
@@ -273,11 +252,13 @@ class TensorMeta(Described):
         >>> jm.TensorMeta((2,), "int8").replace(name="x")
         TensorMeta((2,), 'int8', name='x')
         """
-        own = dict(zip(_FIELDS, _field_values(self), strict=True))
-        return altered(self, **vars(TensorMeta(**(own | fields))))
+        arguments = _fields_of(self)
+        arguments.update(fields)
+        # `altered` keeps `_varying` and `_drops_uneven`, which the constructor does not take.
+        return altered(self, **vars(TensorMeta(**arguments)))
 
     def bind(
-        self, mapping: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **dims: Any
+        self, mapping: Mapping[str, object] | Iterable[tuple[str, object]] = (), /, **dims: object
     ) -> TensorMeta:
         """Gives named dims their sizes.
 
@@ -296,7 +277,7 @@ class TensorMeta(Described):
         """
         return bound(self, as_bindings(dict(mapping, **dims), names_in(self)))
 
-    def batched(self, *dims: Any) -> TensorMeta:
+    def batched(self, *dims: object) -> TensorMeta:
         """Adds leading dims.
 
         Args:
@@ -311,19 +292,9 @@ class TensorMeta(Described):
         >>> jm.TensorMeta((3,), "int8").batched("batch").shape
         ('batch', 3)
         """
-        shape = as_shape((*dims, *((...,) if self.shape is None else self.shape)))
-        sharding, quant, layout = self.sharding, self.quant, self.layout
-        if isinstance(sharding, NamedSharding) and (splits := placement.splits_of(sharding.spec)):
-            ranked(as_shape(dims))
-            sharding = placement.respec(sharding, [*[()] * len(dims), *splits])
-        return self.replace(
-            shape=shape,
-            sharding=sharding,
-            quant=quant and batched_quant(quant, len(dims)),
-            layout=layout and layout_of(self).batched(len(dims)),
-        )
+        return with_leading_dims(self, dims)
 
-    def cast_floats(self, dtype: Any) -> TensorMeta:
+    def cast_floats(self, dtype: object) -> TensorMeta:
         """Changes the precision.
 
         Args:
@@ -352,16 +323,10 @@ class TensorMeta(Described):
         TensorMeta((3,), 'int32')
         """
 
-        def narrow(values: Any) -> Any:
-            if isinstance(values, TensorMeta):
-                return values.canonical()
-            held = canonical_dtype(as_dtype(values))
-            return values if held == values.dtype else values.astype(held)
-
-        quant = self.quant and map_values(self.quant, narrow)
         dtype = canonical_dtype(self.dtype)
-        bounds = self.bounds if quant else narrowed(self.bounds, self.shape, dtype)
-        return altered(self, dtype=dtype, quant=quant, bounds=bounds)
+        if self.quant is None:
+            return altered(self, dtype=dtype, bounds=narrowed(self.bounds, self.shape, dtype))
+        return altered(self, dtype=dtype, quant=map_values(self.quant, _canonical_values))
 
     def with_layout(self, layout: str) -> TensorMeta:
         """The same tensor in another layout.
@@ -379,8 +344,7 @@ class TensorMeta(Described):
         float32[n,8,8,3]
         """
         target = parse_layout(layout)
-        result: TensorMeta = transposed(self, layout_of(self).permutation_to(target), target.name)
-        return result
+        return transposed(self, layout_of(self).permutation_to(target), target.name)
 
     def shard(
         self,
@@ -390,7 +354,7 @@ class TensorMeta(Described):
         axes: Axes | None = None,
         fsdp: str | Sequence[str] | None = None,
         max_replicated: int = MAX_REPLICATED,
-        like: Any = None,
+        like: PyTree = None,
         uneven: str = "error",
         memory_kind: str | None = None,
     ) -> TensorMeta:
@@ -425,14 +389,18 @@ class TensorMeta(Described):
 
     def __str__(self) -> str:
         text = dtype_name(self.dtype) + format_shape(self.shape)
-        text += f" in {format_bounds(self.bounds)}" if self.bounds else ""
-        return f"{printable(self.name)}: {text}" if self.name else text
+        if self.bounds:
+            text += f" in {format_bounds(self.bounds)}"
+        if self.name:
+            text = f"{printable(self.name)}: {text}"
+        return text
 
     def __repr__(self) -> str:
         dtype = None if self.dtype is None else dtype_name(self.dtype)
         shown = [repr(self.shape).replace("Ellipsis", "..."), repr(dtype)]
         for name, value in changed_fields(self).items():
-            shown.append(f"{name}={format_bounds(value) if name == 'bounds' else repr(value)}")
+            text = format_bounds(value) if name == "bounds" else repr(value)
+            shown.append(f"{name}={text}")
         return f"TensorMeta({', '.join(shown)})"
 
     def __eq__(self, other: object) -> bool:
@@ -443,25 +411,27 @@ class TensorMeta(Described):
     def __hash__(self) -> int:
         return _hash_of(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        kept = {"dtype": pickled_dtype(self.dtype), "sharding": placement.portable(self.sharding)}
-        return _unpickle, (dict(zip(_FIELDS, _field_values(self), strict=True)) | kept,)
+    def __reduce__(self) -> tuple[object, ...]:
+        fields = _fields_of(self)
+        fields["dtype"] = pickled_dtype(self.dtype)
+        fields["sharding"] = placement.portable(self.sharding)
+        return _unpickle, (fields,)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+    def tree_flatten_with_keys(self) -> tuple[KeyedChildren, TensorMeta]:
         if self.quant is None:
             return (), self
         return ((jax.tree_util.GetAttrKey("quant"), self.quant),), _unquantized(self)
 
     @classmethod
-    def tree_unflatten(cls, plain: TensorMeta, children: Any) -> TensorMeta:
+    def tree_unflatten(cls, plain: TensorMeta, children: Sequence[object]) -> TensorMeta:
         return altered(plain, quant=children[0]) if children else plain
 
     def _quant_metas(self) -> list[TensorMeta]:
-        """What the scale and the zero point take in storage."""
+        """The metas of the scale and the zero point as they are stored, to count their bytes."""
         if self.quant is None:
             return []
-        scale, point = self.quant.scale, self.quant.zero_point
-        metas = [meta_of(scale)]
+        metas = [meta_of(self.quant.scale)]
+        point = self.quant.zero_point
         if isinstance(point, TensorMeta):
             metas.append(point)
         elif not is_plain_zero(point):
@@ -473,12 +443,20 @@ _FIELDS = tuple(field.name for field in dataclasses.fields(TensorMeta))
 _field_values = operator.attrgetter(*_FIELDS)
 
 
+def _fields_of(meta: TensorMeta) -> dict[str, Any]:
+    return dict(zip(_FIELDS, _field_values(meta), strict=True))
+
+
 @per_value
-def _identity(meta: TensorMeta) -> tuple[Any, ...]:
-    values = list(_field_values(meta))
-    for name, compared in _COMPARED_BY.items():
-        values[_FIELDS.index(name)] = compared(getattr(meta, name))
-    return tuple(values)
+def _identity(meta: TensorMeta) -> tuple[object, ...]:
+    """The fields, each in a form that is equal just when the two mean the same."""
+    fields = _fields_of(meta)
+    # NumPy's float64 equals None, and P("d") differs from P("d", None).
+    fields["dtype"] = dtype_name(meta.dtype)
+    if meta.sharding is not None:
+        fields["sharding"] = placement.identity_of(meta.sharding)
+    fields["bounds"] = identity_of(meta.bounds)
+    return tuple(fields.values())
 
 
 @per_value
@@ -493,7 +471,8 @@ def _unquantized(meta: TensorMeta) -> TensorMeta:
 
 def _unpickle(fields: dict[str, Any]) -> TensorMeta:
     # Stored pickles name this function. A field that one lacks has its default.
-    dtype, bounds = unpickled_dtype(fields["dtype"]), map_bounds(fields.get("bounds"), read_only)
+    dtype = unpickled_dtype(fields["dtype"])
+    bounds = map_bounds(fields.get("bounds"), read_only)
     return assemble(TensorMeta, **(fields | {"dtype": dtype, "bounds": bounds}))
 
 
@@ -503,6 +482,11 @@ def array_spec(meta: TensorMeta) -> ArraySpec:
     return ArraySpec(meta.storage_shape, meta.dtype, meta.sharding, meta.weak_type, meta._varying)
 
 
+def error_about(meta: TensorMeta, predicate: str) -> MetaError:
+    """The error `x: float32[2] has no layout`, to which `FlatTree.each` adds no second `x:`."""
+    return located(meta.name, MetaError(f"{altered(meta, name=None)} {predicate}"))
+
+
 def known_dtype(meta: Described) -> DType:
     """The dtype of a meta that must have one. `static(meta.shape)` does the same for its shape."""
     if meta.dtype is None:
@@ -510,8 +494,16 @@ def known_dtype(meta: Described) -> DType:
     return meta.dtype
 
 
+def _canonical_values(values: QuantValues) -> QuantValues:
+    if isinstance(values, Described):
+        return values.canonical()
+    dtype = canonical_dtype(as_dtype(values))
+    return values if dtype == values.dtype else values.astype(dtype)
+
+
 def _bytes_of(meta: TensorMeta, count: int) -> int:
-    if blocks := blocks_of(meta.layout):
+    blocks = blocks_of(meta.layout)
+    if blocks is not None:
         return -(-count // blocks.length) * blocks.nbytes
     return packed_bytes(count, meta.dtype)
 
@@ -521,61 +513,21 @@ def loads_of(meta: TensorMeta) -> list[tuple[Sharding | None, int]]:
     shape = static(meta.storage_shape)
     if meta.sharding is not None:
         shape = static(placement.shard_shape(meta.sharding, shape))
-    own = meta.sharding, _bytes_of(meta, math.prod(shape))
-    return [own, *(load for part in meta._quant_metas() for load in loads_of(part))]
+    loads = [(meta.sharding, _bytes_of(meta, math.prod(shape)))]
+    for part in meta._quant_metas():
+        loads += loads_of(part)
+    return loads
 
 
 def is_encoded(meta: TensorMeta) -> bool:
-    """Whether the stored elements are other than the real ones."""
+    """Whether the array is quantized or padded, so that it does not hold just the real values."""
     return meta.quant is not None or (meta.layout is not None and meta.storage_shape != meta.shape)
 
 
 def layout_of(meta: TensorMeta) -> Layout:
     if meta.layout is None:
-        raise MetaError(f'{meta} has no layout; state one, as in .replace(layout="NHWC")')
+        raise error_about(meta, 'has no layout; state one, as in .replace(layout="NHWC")')
     return parse_layout(meta.layout)
-
-
-def names_in(meta: TensorMeta) -> set[str]:
-    """The names among the dims, its scale's included."""
-    scale_shape = None if meta.quant is None else as_shape(meta.quant.scale.shape)
-    return dim_names(meta.shape) | dim_names(scale_shape)
-
-
-def bound(meta: TensorMeta, bindings: Bindings) -> TensorMeta:
-    """`bind`, with bindings that are validated already, and may have names to spare."""
-    if names_in(meta).isdisjoint(bindings):
-        return meta
-    quant = meta.quant and map_values(
-        meta.quant, lambda x: bound(x, bindings) if isinstance(x, TensorMeta) else x
-    )
-    shape, sharding = bind_shape(meta.shape, bindings), meta.sharding
-    if meta._drops_uneven and isinstance(sharding, NamedSharding):
-        stored = altered(meta, shape=shape).storage_shape
-        splits = placement.even_splits(sharding.mesh, placement.splits_of(sharding.spec), stored)
-        sharding = placement.respec(sharding, splits)
-    return meta.replace(shape=shape, sharding=sharding, quant=quant)
-
-
-def transposed(values: Any, order: tuple[int, ...], layout: str | None = None) -> Any:
-    """A meta, or the array of a scale, whose axis i is the old axis `order[i]`."""
-    if not isinstance(values, TensorMeta):
-        return values.transpose(order)
-    meta, sharding = values, values.sharding
-    if isinstance(sharding, NamedSharding):
-        splits = placement.splits_of(sharding.spec, len(order))
-        if len(splits) > len(order):
-            raise MetaError(f"the blocks of {meta.layout} are split, and no other layout has them")
-        sharding = placement.respec(sharding, (splits[axis] for axis in order))
-    return meta.replace(
-        shape=[ranked(meta.shape)[axis] for axis in order],
-        layout=layout,
-        sharding=sharding,
-        quant=meta.quant and transposed_quant(meta.quant, order, transposed),
-        bounds=map_bounds(
-            meta.bounds, lambda x: x[(None,) * (len(order) - x.ndim)].transpose(order)
-        ),
-    )
 
 
 def as_float_dtype(dtype: object) -> DType:
@@ -589,8 +541,10 @@ def meta_of(x: Shaped | complex) -> TensorMeta:
     """The meta of an array, a Python scalar, another library's spec or a meta."""
     if isinstance(x, TensorMeta):
         return x
-    fields = None if is_array(x) else fields_of_spec(x)
-    return TensorMeta(**fields) if fields else meta_of_spec(spec_of_array(x))
+    space = None if is_array(x) else fields_of_space(x)
+    if space is not None:
+        return TensorMeta(space.shape, space.dtype, name=space.name, bounds=space.bounds)
+    return meta_of_spec(spec_of_array(x))
 
 
 @functools.lru_cache(maxsize=4096)

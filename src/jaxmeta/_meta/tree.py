@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
@@ -15,23 +15,26 @@ from . import placement
 from .arrays import Shaped, is_array, is_number, is_tensor
 from .boxes import annotations_in
 from .containers import refuse_tie, require_no_hidden_tensors
+from .described import DescribedTree
 from .errors import MetaError, UnknownNameError, located, printable, suggestions
-from .flat import Branch, FlatTree
+from .flat import FlatTree
+from .lookup import PathIndex
 from .paths import OnEnd, flatten_with_paths, join, matches
 from .shapes import as_bindings
 from .sharding.logical import Axes
 from .sharding.sharder import MAX_REPLICATED, Rules, Sharder
 from .spaces import spaces_in
-from .tensor import TensorMeta, as_float_dtype, bound, loads_of, meta_of
+from .tensor import TensorMeta, as_float_dtype, loads_of, meta_of
+from .transforms import bound
 from .types import PyTree, TreeDef
-from .value import Value, altered, assemble, is_value, per_value
+from .value import KeyedChildren, altered, assemble, is_value, per_value
 
 _LINES_SHOWN = 20
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
-class TreeMeta(Value):
+class TreeMeta(DescribedTree):
     """A pytree's structure, with a `TensorMeta` for each array, as one immutable value.
 
     `len`, iteration, `in` and `[]` go by path: the keys that lead to a tensor, joined by `/`.
@@ -50,11 +53,11 @@ class TreeMeta(Value):
 
     _flat: FlatTree
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: PyTree) -> None:
         vars(self).update(vars(as_tree(tree)))
 
     @property
-    def tree(self) -> Any:
+    def tree(self) -> PyTree:
         """Your own structure, holding `TensorMeta`s, built anew.
 
         >>> jm.describe([np.zeros(2, "int8")]).tree
@@ -93,25 +96,23 @@ class TreeMeta(Value):
         return iter(self._flat.paths)
 
     def __contains__(self, path: object) -> bool:
-        return path in _spans_in(self)
+        return path in _index_of(self).spans
 
     def __getitem__(self, path: str) -> Any:
         """The `TensorMeta` at `path`, or the `TreeMeta` under it."""
         if not isinstance(path, str):
             raise TypeError(f'a path is a str such as "layers/0", found {path!r}')
-        flat, spans = self._flat, _spans_in(self)
-        if path not in spans:
-            raise UnknownNameError(f"no tensor is at {path!r}{suggestions(path, spans)}")
-        first, last = spans[path]
-        if (exact := _exact_paths(self).get(path)) is not None:
-            if len(exact) > 1:
-                raise collision(path)
-            return exact[0]
-        within = slice(first, last + 1)
-        span = list(zip(flat.leaf_paths[within], flat.leaves[within], strict=True))
-        return self._subtree(path, span, first)
+        index = _index_of(self)
+        if path not in index.spans:
+            raise UnknownNameError(f"no tensor is at {path!r}{suggestions(path, index.spans)}")
+        metas = index.metas.get(path)
+        if metas is None:
+            return self._subtree(path)
+        if len(metas) > 1:
+            raise collision(path)
+        return metas[0]
 
-    def map(self, fn: Callable[..., Any], *, with_path: bool = False) -> TreeMeta:
+    def map(self, fn: Callable[..., object], *, with_path: bool = False) -> TreeMeta:
         """Transforms each tensor's meta.
 
         Args:
@@ -128,14 +129,14 @@ class TreeMeta(Value):
         2
         """
 
-        def apply(path: str, meta: TensorMeta) -> Any:
+        def apply(path: str, meta: TensorMeta) -> PyTree:
             result = fn(path, meta) if with_path else fn(meta)
             if isinstance(result, TensorMeta) or result is None:
                 return result
-            found = as_tree(result, scalars=False)
-            if not found:
+            subtree = as_tree(result, scalars=False)
+            if not subtree:
                 raise TypeError(f"map's function must give metas or None, found {result!r}")
-            return found.tree
+            return subtree.tree
 
         results = self._flat.each(apply)
         if all(isinstance(result, TensorMeta) for result in results):
@@ -192,9 +193,8 @@ class TreeMeta(Value):
         2
         """
         sizes = self._flat.each(lambda _, meta: meta.nbytes_per_device)
-        return placement.fullest_device(
-            zip((m.sharding for m in self._flat.metas), sizes, strict=True)
-        )
+        shardings = [meta.sharding for meta in self._flat.metas]
+        return placement.fullest_device(zip(shardings, sizes, strict=True))
 
     def nbytes_in(self, memory_kind: str) -> int:
         """The bytes in one kind of memory, for the device that has most there.
@@ -217,7 +217,7 @@ class TreeMeta(Value):
         return placement.fullest_device(loads, placement.as_memory_kind(memory_kind))
 
     def bind(
-        self, mapping: Mapping[str, Any] | Iterable[tuple[str, Any]] = (), /, **dims: Any
+        self, mapping: Mapping[str, object] | Iterable[tuple[str, object]] = (), /, **dims: object
     ) -> TreeMeta:
         """Gives named dims their sizes, in every tensor.
 
@@ -237,7 +237,7 @@ class TreeMeta(Value):
         bindings = as_bindings(dict(mapping, **dims), self._flat.dim_names())
         return tree_of(self._flat.transform(lambda meta: bound(meta, bindings)))
 
-    def batched(self, *dims: Any) -> TreeMeta:
+    def batched(self, *dims: object) -> TreeMeta:
         """Adds leading dims to every tensor.
 
         Args:
@@ -254,7 +254,7 @@ class TreeMeta(Value):
         """
         return tree_of(self._flat.transform(lambda meta: meta.batched(*dims)))
 
-    def cast_floats(self, dtype: Any) -> TreeMeta:
+    def cast_floats(self, dtype: object) -> TreeMeta:
         """Changes the precision.
 
         Args:
@@ -288,7 +288,7 @@ class TreeMeta(Value):
         axes: Axes | None = None,
         fsdp: str | Sequence[str] | None = None,
         max_replicated: int = MAX_REPLICATED,
-        like: Any = None,
+        like: PyTree = None,
         uneven: str = "error",
         memory_kind: str | None = None,
     ) -> TreeMeta:
@@ -326,15 +326,20 @@ class TreeMeta(Value):
         sharder.require_used(
             [*flat.paths, *flat.aliases.values()], flat.metas, annotations.values()
         )
-        columns = map(annotations.get, flat.positions), map(flat.aliases.get, flat.paths)
-        return tree_of(flat.with_metas(flat.each(sharder.apply, *columns)))
+        sharded = flat.each(
+            sharder.apply, map(annotations.get, flat.positions), map(flat.aliases.get, flat.paths)
+        )
+        return tree_of(flat.with_metas(sharded))
 
     def __repr__(self) -> str:
-        shown = itertools.islice(zip(self._flat.paths, self._flat.metas, strict=True), _LINES_SHOWN)
-        lines = [f"  {printable(path)}: {altered(meta, name=None)}\n" for path, meta in shown]
+        if not self:
+            return "TreeMeta()"
+        lines = []
+        for path, meta in zip(self.keys()[:_LINES_SHOWN], self.values(), strict=False):
+            lines.append(f"  {printable(path)}: {altered(meta, name=None)}\n")
         if len(self) > _LINES_SHOWN:
             lines.append(f"  ... and {len(self) - _LINES_SHOWN:,} more\n")
-        return f"TreeMeta(\n{''.join(lines)})" if lines else "TreeMeta()"
+        return f"TreeMeta(\n{''.join(lines)})"
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TreeMeta):
@@ -350,17 +355,21 @@ class TreeMeta(Value):
     def __hash__(self) -> int:
         return _hash_of(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return from_parts, (self._flat.structure, self._flat.leaves, self._flat.leaf_paths)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        plain, indices = _without_quants(self)
+    def tree_flatten_with_keys(self) -> tuple[KeyedChildren, tuple[TreeMeta, tuple[int, ...]]]:
+        indices = _quantized_indices(self)
+        if not indices:
+            return [], (self, indices)
         paths, metas = self._flat.paths, self._flat.metas
         keyed = [(jax.tree_util.DictKey(paths[index]), metas[index].quant) for index in indices]
-        return keyed, (plain if indices else self, indices)
+        return keyed, (_without_quants(self), indices)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[TreeMeta, tuple[int, ...]], quants: Any) -> TreeMeta:
+    def tree_unflatten(
+        cls, static: tuple[TreeMeta, tuple[int, ...]], quants: Iterable[object]
+    ) -> TreeMeta:
         plain, indices = static
         if not indices:
             return plain
@@ -369,60 +378,45 @@ class TreeMeta(Value):
             metas[index] = altered(metas[index], quant=quant)
         return tree_of(plain._flat.with_metas(metas))
 
-    def _subtree(self, prefix: str, span: list[tuple[str, Any]], first: int) -> TreeMeta:
-        under = [(at[len(prefix) + 1 :], leaf) for at, leaf in span if at.startswith(f"{prefix}/")]
-        paths, leaves = zip(*under, strict=True)
-        for structure in _branches_of(self).holding(
-            first, len(span) if len(under) == len(span) else 0
-        ):
-            found = as_tree(structure.unflatten(leaves), scalars=False)
-            if found._flat.leaf_paths == paths:
-                return found
-        # Keys that hold slashes of their own make prefixes that no container stands for.
+    @property
+    def _aliases(self) -> dict[str, str]:
+        return self._flat.aliases
+
+    def _subtree(self, prefix: str) -> TreeMeta:
+        index = _index_of(self)
+        paths, leaves = index.leaves_under(prefix)
+        span = index.spans[prefix]
+        if len(leaves) == len(span):
+            for structure in index.structures_of(span):
+                subtree = as_tree(structure.unflatten(leaves), scalars=False)
+                if subtree._flat.leaf_paths == tuple(paths):
+                    return subtree
+        # No container stands for the prefix, as for "a" in `{"a/b": x, "a/c": y}`, so make one.
         if len(set(paths)) < len(paths):
-            raise collision(join(prefix, collections.Counter(paths).most_common(1)[0][0]))
-        return as_tree(collections.OrderedDict(under), scalars=False)
+            [(repeated, _)] = collections.Counter(paths).most_common(1)
+            raise collision(join(prefix, repeated))
+        return as_tree(collections.OrderedDict(zip(paths, leaves, strict=True)), scalars=False)
 
 
 @per_value
 def _hash_of(tree: TreeMeta) -> int:
-    # Carried leaves stay out, as they need not be hashable.
+    # Leaves that are not tensors are left out, as they need not be hashable.
     return hash((tree._flat.paths, tree._flat.metas))
 
 
 @per_value
-def _without_quants(tree: TreeMeta) -> tuple[TreeMeta | None, tuple[int, ...]]:
-    """The tree without its `QuantParams` if it has any, and which tensors had them."""
-    flat = tree._flat
-    indices = tuple(index for index, meta in enumerate(flat.metas) if meta.quant is not None)
-    if not indices:
-        return None, ()
-    return tree_of(flat.with_metas([altered(meta, quant=None) for meta in flat.metas])), indices
+def _quantized_indices(tree: TreeMeta) -> tuple[int, ...]:
+    return tuple(index for index, meta in enumerate(tree.values()) if meta.quant is not None)
 
 
 @per_value
-def _exact_paths(tree: TreeMeta) -> dict[str, list[TensorMeta]]:
-    found: dict[str, list[TensorMeta]] = {}
-    for path, meta in tree.items():
-        found.setdefault(path, []).append(meta)
-    return found
+def _without_quants(tree: TreeMeta) -> TreeMeta:
+    return tree_of(tree._flat.with_metas([altered(meta, quant=None) for meta in tree.values()]))
 
 
 @per_value
-def _branches_of(tree: TreeMeta) -> Branch:
-    return Branch(tree._flat.structure)
-
-
-@per_value
-def _spans_in(tree: TreeMeta) -> dict[str, tuple[int, int]]:
-    """For each tensor's path and each prefix of one, its first and its last leaf."""
-    spans: dict[str, tuple[int, int]] = {}
-    for position, path in enumerate(tree._flat.leaf_paths):
-        for prefix in itertools.accumulate(path.split("/"), "{}/{}".format):
-            spans[prefix] = spans.get(prefix, (position,))[0], position
-    is_tensor = (isinstance(leaf, TensorMeta) for leaf in tree._flat.leaves)
-    before = list(itertools.accumulate(is_tensor, initial=0))
-    return {at: span for at, span in spans.items() if before[span[1] + 1] > before[span[0]]}
+def _index_of(tree: TreeMeta) -> PathIndex:
+    return PathIndex(tree._flat)
 
 
 def tree_of(flat: FlatTree) -> TreeMeta:
@@ -444,39 +438,47 @@ def flatten(tree: PyTree) -> tuple[list[Any], TreeDef]:
 
 
 def as_tree(
-    tree: Any, *, scalars: bool = True, opaque: bool = False, on_end: OnEnd | None = None
+    tree: PyTree, *, scalars: bool = True, opaque: bool = False, on_end: OnEnd | None = None
 ) -> TreeMeta:
     """The `TreeMeta` of anything. A lone tensor is a tree of one leaf, with an empty path.
 
-    With `opaque`, any leaf that is no array or meta is carried along, whatever it is or holds.
+    With `scalars`, Python's numbers count as tensors. With `opaque`, any other leaf that is not an
+    array or a meta is carried along unexamined, even if it holds tensors.
     """
     if isinstance(tree, TreeMeta):
         return tree
-    paths, leaves, treedef = flatten_with_paths(
+    paths, leaves, structure = flatten_with_paths(
         tree, is_value, on_tie=None if opaque else refuse_tie, on_end=on_end
     )
     if not opaque:
         require_no_hidden_tensors(paths, leaves)
-    is_described = is_array if opaque else is_tensor
+    has_subtrees = False
     for index, leaf in enumerate(leaves):
-        if not is_value(leaf) and (is_described(leaf) or (scalars and is_number(leaf))):
+        if not is_value(leaf):
             try:
-                leaves[index] = meta_of(leaf) if is_array(leaf) else described(leaf)
+                if is_array(leaf):
+                    leaf = meta_of(leaf)
+                elif (not opaque and is_tensor(leaf)) or (scalars and is_number(leaf)):
+                    leaf = described(leaf)
             except MetaError as error:
                 raise located(paths[index], error) from None
-    if any(isinstance(leaf, TreeMeta) for leaf in leaves):
-        opened = [leaf.tree if isinstance(leaf, TreeMeta) else leaf for leaf in leaves]
-        return as_tree(treedef.unflatten(opened), scalars=False, opaque=True)
-    return from_parts(treedef, leaves, paths)
+        if isinstance(leaf, TreeMeta):
+            has_subtrees = True
+            leaf = leaf.tree
+        leaves[index] = leaf
+    if has_subtrees:
+        # JAX has no public way to graft one structure into another, other than to flatten both.
+        return as_tree(structure.unflatten(leaves), scalars=False, opaque=True)
+    return from_parts(structure, leaves, paths)
 
 
 def described(leaf: Shaped | complex) -> TensorMeta | TreeMeta:
-    """The meta of a leaf that JAX cannot look into, which a space of spaces is too."""
+    """The meta of one leaf. It is a tree for Gymnasium's `Dict` and `Tuple` spaces."""
     spaces = spaces_in(leaf)
     return meta_of(leaf) if spaces is None else as_tree(spaces)
 
 
-def flat_view(metas: Any, *, on_end: OnEnd | None = None) -> FlatTree:
+def flat_view(metas: PyTree, *, on_end: OnEnd | None = None) -> FlatTree:
     """The flat view of a `metas` argument: a meta, an array, or a tree of them.
 
     The view has only metas. A caller that needs the arrays too gets them through `on_end`, which
@@ -495,39 +497,3 @@ def flat_view(metas: Any, *, on_end: OnEnd | None = None) -> FlatTree:
             f"expected metas, found the shape {metas}; write TensorMeta({metas}, dtype)"
         )
     return flat
-
-
-@overload
-def describe(  # type: ignore[overload-overlap]
-    x: Shaped | complex, *, name: str | None = None, scalars: bool = True
-) -> TensorMeta: ...
-@overload
-def describe(x: object, *, name: str | None = None, scalars: bool = True) -> TreeMeta: ...
-def describe(x: Any, *, name: str | None = None, scalars: bool = True) -> Any:
-    """The meta of arrays that exist. No data moves.
-
-    Args:
-        x: Anything that has a shape and a dtype, a scalar, a Gymnasium space, or a pytree of
-            those.
-        name: The tensor's name or, in a tree, the front of each tensor's.
-        scalars: Whether Python ints and floats in a tree are tensors, and not carried as they are.
-
-    Returns:
-        A `TensorMeta` for one array or scalar, and a `TreeMeta` for a tree.
-
-    Raises:
-        MetaError: JAX has no such dtype, or a container that holds tensors is no pytree.
-
-    >>> print(jm.describe(np.zeros((2, 3), "float16"), name="x"))
-    x: float16[2,3]
-    """
-    if isinstance(x, TensorMeta | int | float | complex) or is_array(x):
-        return meta_of(x) if name is None else meta_of(x).replace(name=name)
-    tree = as_tree(x, scalars=scalars)
-    if tree._flat.is_lone and not tree:
-        raise TypeError(f"expected an array or a pytree, found {type(x).__name__}")
-    if tree._flat.is_lone and not isinstance(x, TreeMeta):
-        return describe(tree.tree, name=name)
-    if name is None:
-        return tree
-    return tree.map(lambda path, meta: meta.replace(name=join(name, path)), with_path=True)

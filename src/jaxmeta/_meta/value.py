@@ -1,57 +1,62 @@
-"""What all the value classes share. It follows from their dataclass fields."""
+"""The base classes of jaxmeta's immutable values, and helpers for their dataclass fields."""
 
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import jax
 
 T = TypeVar("T")
 V = TypeVar("V", bound="Value")
+KeyedChildren: TypeAlias = Sequence[tuple[Hashable, object]]
 
 # The metadata of a field that may hold scales, and so is a child in the pytree.
 CHILD = {"is_child": True}
 
 
-def _per_class(derive: Callable[[Any], T]) -> Callable[[Any], T]:
+def _per_class(derive: Callable[[type], T]) -> Callable[[type], T]:
+    """`functools.cache`, whose own signature lets mypy pass no class to it."""
     return functools.cache(derive)
 
 
 class Value:
     """An immutable pytree whose only leaves are scales and zero points."""
 
-    # What `per_value` keeps has a slot, so that `vars` gives the fields alone.
+    # The cache of `per_value` is in a slot, so that `vars` gives the fields alone.
     __slots__ = ("__dict__", "__weakref__", "_kept")
-    _kept: dict[Any, Any]
+    # Each subclass that has instances is a dataclass.
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # Device arrays are copied, as a deep copy is how people keep state from donation.
-        copied: Self = jax.tree.map(
-            lambda leaf: copy.deepcopy(leaf, memo) if isinstance(leaf, jax.Array) else leaf, self
-        )
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        def copy_leaf(leaf: object) -> object:
+            # People take a deep copy to keep their state when `jit` donates its arrays.
+            return copy.deepcopy(leaf, memo) if isinstance(leaf, jax.Array) else leaf
+
+        copied: Self = jax.tree.map(copy_leaf, self)
         return copied
 
 
 class Record(Value):
     """A value whose `CHILD` fields are its children, and whose other fields are static."""
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+    def tree_flatten_with_keys(self) -> tuple[KeyedChildren, tuple[object, ...]]:
         children = child_names(type(self))
         keyed = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in children]
         return keyed, static_fields(self)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> Self:
+    def tree_unflatten(cls, static: Iterable[object], children: Iterable[object]) -> Self:
         fields = dict(zip(child_names(cls), children, strict=True))
         # An older pickle lacks the last static fields, which then have their defaults.
-        return assemble(cls, **fields, **dict(zip(static_names(cls), static, strict=False)))
+        fields.update(zip(static_names(cls), static, strict=False))
+        return assemble(cls, **fields)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         keyed, static = self.tree_flatten_with_keys()
         return self.tree_unflatten, (static, [child for _, child in keyed])
 
@@ -61,30 +66,32 @@ def is_value(node: object) -> bool:
 
 
 @_per_class
-def child_names(cls: Any) -> tuple[str, ...]:
+def child_names(cls: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls) if field.metadata == CHILD)
 
 
 @_per_class
-def static_names(cls: Any) -> tuple[str, ...]:
+def static_names(cls: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls) if field.metadata != CHILD)
 
 
-def static_fields(record: Record) -> tuple[Any, ...]:
+def static_fields(record: Record) -> tuple[object, ...]:
     return tuple([getattr(record, name) for name in static_names(type(record))])
 
 
-def changed_fields(value: Any) -> dict[str, Any]:
+def changed_fields(value: Value) -> dict[str, Any]:
     """The fields that have a default, and are not at it."""
-    return {
-        field.name: getattr(value, field.name)
-        for field in dataclasses.fields(value)
-        if field.default is not dataclasses.MISSING
-        and not _is_default(getattr(value, field.name), field.default)
-    }
+    changed = {}
+    for field in dataclasses.fields(value):
+        if field.default is dataclasses.MISSING:
+            continue
+        content = getattr(value, field.name)
+        if not _is_default(content, field.default):
+            changed[field.name] = content
+    return changed
 
 
-def _is_default(value: Any, default: Any) -> bool:
+def _is_default(value: object, default: object) -> bool:
     return type(value) is type(default) and value == default
 
 
@@ -103,14 +110,16 @@ def altered(value: V, **fields: object) -> V:
 
 
 def per_value(derive: Callable[[V], T]) -> Callable[[V], T]:
-    """A cache of `derive(value)`. It hashes no value, and each entry is freed with its own."""
+    """Caches `derive(value)` on the value itself, so nothing is hashed, and it is freed with it."""
 
     def cached(value: V) -> T:
-        kept = getattr(value, "_kept", None)
+        # The slot starts empty, since most values are made without `__init__` and cache nothing.
+        kept: dict[object, T] | None = getattr(value, "_kept", None)
         if kept is None:
-            object.__setattr__(value, "_kept", kept := {})
+            kept = {}
+            object.__setattr__(value, "_kept", kept)
         elif derive in kept:
-            return kept[derive]  # type: ignore[no-any-return]
+            return kept[derive]
         result = kept[derive] = derive(value)
         return result
 

@@ -14,7 +14,8 @@ from .._meta.errors import MetaError, locating
 from .._meta.host import as_array
 from .._meta.placement import respec, splits_of
 from .._meta.quant import QuantParams, blocks_by_axis, is_plain_zero, scale_splits
-from .._meta.tensor import TensorMeta, meta_of, transposed
+from .._meta.tensor import TensorMeta, meta_of
+from .._meta.transforms import transposed
 from .._meta.value import altered
 from .calibration import calibrate
 from .layouts import stored_pattern

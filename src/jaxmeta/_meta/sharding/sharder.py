@@ -1,36 +1,41 @@
 """Choosing each tensor's partition spec and its memory."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from ..boxes import Annotation
-from ..described import Described
+from ..described import Described, MetaT
 from ..dtypes import STRING, packed_bytes
 from ..errors import MetaError, format_bytes, suggestions
 from ..paths import as_strings, matches
 from ..placement import (
+    SpecEntry,
     Splits,
     as_memory_kind,
+    count_ways,
+    entries_of,
     even_splits,
     format_mesh,
     format_spec,
     is_abstract,
+    is_unconstrained,
     memory_kind_of,
     require_whole_values,
     spec_of,
     splits_of,
 )
-from ..quant import map_values, scale_splits
+from ..quant import QuantValues, map_values, scale_splits
 from ..shapes import as_int, format_shape, has_rank, ranked
+from ..types import PyTree
 from ..value import altered
 from .likeness import Original, Originals, inherited
-from .logical import Axes, Table, Translation
+from .logical import Axes, LogicalAxisRules, Translation
 
-Meta = TypeVar("Meta", bound=Described)
-Rules = Iterable[tuple[str, PartitionSpec]] | Mapping[str, PartitionSpec]
+Rules: TypeAlias = Iterable[tuple[str, PartitionSpec]] | Mapping[str, PartitionSpec]
 MAX_REPLICATED = 2**22
 
 
@@ -44,7 +49,7 @@ class Sharder:
         axes: Axes | None,
         fsdp: str | Sequence[str] | None,
         max_replicated: int,
-        like: Any,
+        like: PyTree,
         uneven: str,
         memory_kind: str | None,
     ) -> None:
@@ -52,25 +57,21 @@ class Sharder:
             raise TypeError(f"expected a Mesh or an AbstractMesh, found {mesh!r}")
         if uneven not in ("error", "replicate"):
             raise MetaError(f'uneven is "error" or "replicate", found {uneven!r}')
-        self.mesh, self.drops_uneven = mesh, uneven == "replicate"
-        self.rules = list(rules.items() if isinstance(rules, Mapping) else rules)
-        for rule in self.rules:
-            if (
-                not isinstance(rule, Sequence)
-                or len(rule) != 2
-                or not isinstance(rule[1], PartitionSpec)
-            ):
-                raise TypeError(
-                    f'a rule is a pair such as ("*/kernel", P("model")), found {rule!r}'
-                )
-        self.table = Table(axes)
-        for _, mesh_axes in () if self.table.is_ranked else self.table.pairs:
-            self._mesh_axes(mesh_axes)
-        self.fsdp = self._mesh_axes(fsdp or ())
+        self.mesh = mesh
+        self.drops_uneven = uneven == "replicate"
+        self.rules = _as_rules(rules)
+        self.logical = LogicalAxisRules(axes)
+        # Pairs are often shared between meshes, so only a dict must keep to this mesh's axes.
+        if not self.logical.is_ordered:
+            for rule in self.logical.rules:
+                self._require_mesh_axes(rule.mesh_axes)
+        self.fsdp = as_strings(fsdp or ())
+        self._require_mesh_axes(self.fsdp)
         self.max_replicated = as_int(max_replicated, "max_replicated is a number of bytes")
         self.originals = None if like is None else Originals(like)
         self.memory_kind = None if memory_kind is None else as_memory_kind(memory_kind)
-        self._done: dict[Any, Any] = {}
+        # A model's layers share their metas, so most results can be reused.
+        self._results: dict[Hashable, Any] = {}
 
     def require_used(
         self, paths: Sequence[str], metas: Sequence[Described], annotations: Iterable[Annotation]
@@ -85,130 +86,183 @@ class Sharder:
                 )
         is_all_scalars = all(meta.shape == () for meta in metas)
         if self.originals and not is_all_scalars and not any(map(self.originals.find, paths)):
-            raise MetaError(f"no path of like's is the end of a path here{example}")
-        if self.table.is_ranked or not self.table.pairs:
-            return
-        known = {dim for meta in metas for dim in meta.shape or () if isinstance(dim, str)}
-        specs = [*(spec for _, spec in self.rules), *(x.names for x in annotations)]
-        known.update(name for spec in specs for entry in _names_in(spec) for name in entry)
-        for spellings, _ in self.table.pairs:
-            if known.isdisjoint(spellings):
+            raise MetaError(
+                f"like matches no tensor; one of its paths must be the end of a path here{example}"
+            )
+        if self.logical.rules and not self.logical.is_ordered:
+            self._require_names_used(metas, annotations)
+
+    def _require_names_used(
+        self, metas: Sequence[Described], annotations: Iterable[Annotation]
+    ) -> None:
+        known: set[str] = set()
+        for meta in metas:
+            known.update(dim for dim in meta.shape or () if isinstance(dim, str))
+        for _, spec in self.rules:
+            known.update(*_names_in(spec))
+        for annotation in annotations:
+            known.update(*_names_in(annotation.names))
+        for rule in self.logical.rules:
+            if known.isdisjoint(rule.spellings):
                 raise MetaError(
-                    f"axes names {spellings[-1]!r}, which no dim is called; shard before binding"
-                    + suggestions(str(spellings[0]), known)
+                    f"axes names {rule.spellings[-1]!r}, which no dim is called; "
+                    f"shard before binding{suggestions(str(rule.spellings[0]), known)}"
                 )
 
     def apply(
         self,
         path: str,
-        meta: Meta,
+        meta: MetaT,
         annotation: Annotation | None = None,
         alias: str | None = None,
-    ) -> Meta:
-        paths = (path,) if alias is None else (path, alias)
-        rule = next(
-            (spec for glob, spec in self.rules if any(matches(glob, x) for x in paths)), None
-        )
-        original = self.originals.find(*paths) if self.originals and rule is None else None
-        key = id(meta), id(rule), annotation, original
-        if key not in self._done:
-            self._done[key] = self._shard(meta, rule, original, annotation)
-        placed: Meta = self._done[key]
-        return placed
+    ) -> MetaT:
+        """`meta` with its sharding."""
+        spellings = (path,) if alias is None else (path, alias)
+        spec = self._first_match(spellings)
+        original = None
+        if spec is None and self.originals:
+            original = self.originals.find(*spellings)
+        key = id(meta), id(spec), annotation, original
+        if key not in self._results:
+            self._results[key] = self._shard(meta, spec, original, annotation)
+        sharded: MetaT = self._results[key]
+        return sharded
+
+    def _first_match(self, spellings: Sequence[str]) -> PartitionSpec | None:
+        for glob, spec in self.rules:
+            for path in spellings:
+                if matches(glob, path):
+                    return spec
+        return None
 
     def _shard(
         self,
-        meta: Meta,
-        rule: PartitionSpec | None,
+        meta: MetaT,
+        spec: PartitionSpec | None,
         original: Original | None,
         annotation: Annotation | None,
-    ) -> Meta:
+    ) -> MetaT:
+        """`spec` is that of the rule that matched, if one did."""
         if meta.dtype is STRING:
             return meta
-        require_whole_values(meta.sharding if rule is None else rule)
-        if rule is not None:
-            splits, whole, _ = self._by_rule(meta, rule)
+        if spec is not None:
+            require_whole_values(spec)
+            translation = self._by_rule(meta, spec)
         else:
-            splits, whole, _ = self._by_names(meta, annotation, is_binding=original is None)
+            require_whole_values(meta.sharding)
+            translation = self._by_names(meta, annotation, has_original=original is not None)
+        splits = translation.splits
         if original is not None:
             splits = inherited(meta.storage_shape, original)
-        self._mesh_axes([axis for axes in splits for axis in axes])
+        self._require_mesh_axes(_all_axes(splits))
         if self.drops_uneven:
             splits = even_splits(self.mesh, splits, meta.storage_shape)
-        if self.fsdp and (rule is None or splits_of(rule)):
-            splits = self._with_fsdp(meta, splits, whole)
+        is_replicated_by_rule = spec is not None and not splits_of(spec)
+        if self.fsdp and not is_replicated_by_rule:
+            splits = self._with_fsdp(meta, splits, translation.whole)
 
-        def follow(values: Any) -> Any:
+        def shard_described(values: QuantValues) -> QuantValues:
             if not isinstance(values, Described):
                 return values
             return self._placed(values, scale_splits(meta, values.shape, self.mesh, splits))
 
-        return self._placed(meta, splits, quant=meta.quant and map_values(meta.quant, follow))
+        if meta.quant is None:
+            return self._placed(meta, splits)
+        return self._placed(meta, splits, quant=map_values(meta.quant, shard_described))
 
-    def _by_rule(self, meta: Described, rule: PartitionSpec) -> Translation:
-        found = self.table.translate(splits_of(rule), self.mesh.axis_names)
-        if not self.table.is_ranked:
-            self._mesh_axes(found.unknown)
-        if has_rank(meta.shape) and len(rule) > len(meta.storage_shape or ()):
-            raise MetaError(f"the rule's {format_spec(rule)} has more entries than {meta} has dims")
-        return found
+    def _by_rule(self, meta: Described, spec: PartitionSpec) -> Translation:
+        translation = self.logical.translate(splits_of(spec), self.mesh.axis_names)
+        if not self.logical.is_ordered:
+            self._require_mesh_axes(translation.unknown)
+        if has_rank(meta.shape) and len(spec) > len(meta.storage_shape or ()):
+            raise MetaError(f"the rule's {format_spec(spec)} has more entries than {meta} has dims")
+        return translation
 
     def _by_names(
-        self, meta: Described, annotation: Annotation | None, *, is_binding: bool
+        self, meta: Described, annotation: Annotation | None, *, has_original: bool
     ) -> Translation:
         """By the annotation, or else by the named dims, or else as the meta is split already."""
-        shape, sharding = meta.shape or (), meta.sharding
-        own = splits_of(sharding.spec) if isinstance(sharding, NamedSharding) else ()
-        # A factored moment is boxed as its weight is, with names for dims that it lacks.
-        if annotation and len(annotation.names) <= len(shape):
-            names = _names_in(annotation.names)
-            is_in_table = any(name in self.table.names for entry in names for name in entry)
-            if is_in_table or not (own or is_abstract(sharding)):
-                found = self.table.translate(names, self.mesh.axis_names, annotation.table)
-                # As in Flax, the names are the first dims', unless they look like one layer's.
-                if len(annotation.names) in (1, len(shape)) or not annotation.may_be_stacked:
-                    return found
-                if is_binding and any(found.splits):
+        own_splits: Splits = ()
+        if isinstance(meta.sharding, NamedSharding):
+            own_splits = splits_of(meta.sharding.spec)
+        if annotation is not None:
+            is_sharded = bool(own_splits) or is_abstract(meta.sharding)
+            translation = self._by_annotation(meta, annotation, is_sharded, has_original)
+            if translation is not None:
+                return translation
+        shape = meta.shape or ()
+        names: list[tuple[str, ...]] = []
+        has_rule = False
+        for axis, dim in enumerate(shape):
+            names.append((dim,) if isinstance(dim, str) else ())
+            if isinstance(dim, str) and dim in self.logical.names:
+                has_rule = True
+                if not has_rank(shape[: axis + 1]):
                     raise MetaError(
-                        f"the annotation {annotation.names} does not tell which dims of "
-                        f"{format_shape(shape)} it names; give it an entry for each, as nnx.vmap "
-                        'does with transform_metadata={nnx.PARTITION_NAME: "layers"}'
+                        f"a spec cannot reach the dims after ... in {format_shape(shape)}"
                     )
-        named = [
-            i for i, dim in enumerate(shape) if isinstance(dim, str) and dim in self.table.names
-        ]
-        if not named:
-            return Translation(own)
-        if not has_rank(shape[: named[-1] + 1]):
-            raise MetaError(f"a spec cannot reach the dims after ... in {format_shape(shape)}")
-        return self.table.translate(tuple((x,) if isinstance(x, str) else () for x in shape))
+        if not has_rule:
+            return Translation(own_splits)
+        return self.logical.translate(tuple(names))
+
+    def _by_annotation(
+        self, meta: Described, annotation: Annotation, is_sharded: bool, has_original: bool
+    ) -> Translation | None:
+        """The splits that a Flax annotation gives, or `None` if it does not apply."""
+        shape = meta.shape or ()
+        # A factored moment has its weight's annotation, with names for dims that it lacks.
+        if len(annotation.names) > len(shape):
+            return None
+        names = _names_in(annotation.names)
+        if is_sharded and self.logical.names.isdisjoint(_all_axes(names)):
+            return None
+        translation = self.logical.translate(names, self.mesh.axis_names, annotation.rules)
+        # As in Flax, a short annotation names the first dims. But two names for three dims may as
+        # well be those of one layer in a stack, whose first dim `vmap` has added.
+        if len(annotation.names) in (1, len(shape)) or not annotation.may_be_stacked:
+            return translation
+        if any(translation.splits) and not has_original:
+            raise MetaError(
+                f"the annotation {annotation.names} does not tell which dims of "
+                f"{format_shape(shape)} it names; give it an entry for each, as nnx.vmap "
+                'does with transform_metadata={nnx.PARTITION_NAME: "layers"}'
+            )
+        return None
 
     def _with_fsdp(self, meta: Described, splits: Splits, whole: frozenset[int]) -> Splits:
-        free = tuple(axis for axis in self.fsdp if not any(axis in axes for axes in splits))
+        """`splits`, with the unused `fsdp` axes on the largest unsplit dim that they divide."""
+        used = _all_axes(splits)
+        free = tuple(axis for axis in self.fsdp if axis not in used)
         if not free:
             return splits
         # The inner dim of a blocked layout stays whole.
-        shape: Any = ranked(meta.storage_shape)[: meta.ndim]
-        padded = list(splits_of(splits, len(shape)))
-        unsplit = [axis for axis in range(len(shape)) if not padded[axis] and axis not in whole]
-        if not all(isinstance(shape[axis], int) for axis in unsplit):
-            raise MetaError(
-                f"fsdp cannot tell the largest dim of {format_shape(meta.shape)}; "
-                "shard with axes=, bind, and then shard with fsdp="
-            )
-        ways = self._ways(free)
-        fitting = [axis for axis in unsplit if shape[axis] and shape[axis] % ways == 0]
-        if fitting:
-            padded[max(fitting, key=shape.__getitem__)] = free
-        elif (nbytes := _least_bytes(meta)) > self.max_replicated:
+        shape = ranked(meta.storage_shape)[: meta.ndim]
+        new_splits = list(splits_of(splits, len(shape)))
+        ways = count_ways(self.mesh, free)
+        best_axis = None
+        best_size = 0
+        for axis, size in enumerate(shape):
+            if new_splits[axis] or axis in whole:
+                continue
+            if not isinstance(size, int):
+                raise MetaError(
+                    f"fsdp cannot tell the largest dim of {format_shape(meta.shape)}; "
+                    "shard with axes=, bind, and then shard with fsdp="
+                )
+            if size > best_size and size % ways == 0:
+                best_axis = axis
+                best_size = size
+        if best_axis is not None:
+            new_splits[best_axis] = free
+        elif _least_bytes(meta) > self.max_replicated:
             raise MetaError(
                 f"fsdp cannot split {altered(meta, name=None)} {ways} ways, and its "
-                f"{format_bytes(nbytes)} exceed max_replicated; pad a dim, "
+                f"{format_bytes(_least_bytes(meta))} exceed max_replicated; pad a dim, "
                 "give it the rule P(), or raise max_replicated"
             )
-        return tuple(padded)
+        return tuple(new_splits)
 
-    def _placed(self, meta: Meta, splits: Splits, **fields: Any) -> Meta:
+    def _placed(self, meta: MetaT, splits: Splits, **fields: object) -> MetaT:
         kind = self.memory_kind or memory_kind_of(meta.sharding)
         try:
             sharding = NamedSharding(
@@ -217,14 +271,12 @@ class Sharder:
         except ValueError as error:
             raise MetaError(f"these devices have no {kind} memory: {error}") from None
         placed = meta.replace(sharding=sharding, **fields)
-        is_open = self.drops_uneven and not meta.is_static
-        return altered(placed, _drops_uneven=True) if is_open else placed
+        if self.drops_uneven and not meta.is_static:
+            return altered(placed, _drops_uneven=True)
+        return placed
 
-    def _ways(self, axes: Iterable[str]) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in axes)
-
-    def _mesh_axes(self, names: str | Iterable[str]) -> tuple[str, ...]:
-        axes = as_strings(names)
+    def _require_mesh_axes(self, axes: Sequence[str]) -> None:
+        """Refuses an axis that the mesh lacks, or that is named twice."""
         for axis in axes:
             if axis not in self.mesh.axis_names:
                 raise MetaError(f"{format_mesh(self.mesh)} has no axis {axis!r}")
@@ -232,18 +284,34 @@ class Sharder:
                 raise MetaError(
                     f"mesh axis {axis!r} cannot split a tensor twice; choose with a rule"
                 )
-        return axes
+
+
+def _as_rules(rules: Rules) -> list[tuple[str, PartitionSpec]]:
+    pairs = list(rules.items() if isinstance(rules, Mapping) else rules)
+    for pair in pairs:
+        is_pair = isinstance(pair, Sequence) and len(pair) == 2
+        if not is_pair or not isinstance(pair[1], PartitionSpec):
+            raise TypeError(f'a rule is a pair such as ("*/kernel", P("model")), found {pair!r}')
+    return pairs
+
+
+def _all_axes(splits: Splits) -> list[str]:
+    return list(itertools.chain.from_iterable(splits))
 
 
 def _least_bytes(meta: Described) -> int:
     """The tensor's bytes, with each unbound dim as 1."""
     if meta.dtype is None:
         return 0
-    sizes = (dim for dim in meta.storage_shape or () if isinstance(dim, int))
-    return meta.nbytes if meta.is_static else packed_bytes(math.prod(sizes), meta.dtype)
+    if meta.is_static:
+        return meta.nbytes
+    sizes = [dim for dim in meta.storage_shape or () if isinstance(dim, int)]
+    return packed_bytes(math.prod(sizes), meta.dtype)
 
 
-def _names_in(spec: Any) -> Splits:
+def _names_in(spec: Iterable[SpecEntry]) -> Splits:
     """Each dim's names. An unconstrained dim has none."""
-    entries = getattr(spec, "partitions", spec)
-    return splits_of(None if x is PartitionSpec.UNCONSTRAINED else x for x in entries)
+    entries = []
+    for entry in entries_of(spec):
+        entries.append(None if is_unconstrained(entry) else entry)
+    return splits_of(entries)

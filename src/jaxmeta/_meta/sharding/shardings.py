@@ -1,12 +1,11 @@
-"""`shardings`."""
-
-from typing import Any
+"""`shardings`: a tree of metas as a tree of their `Sharding`s."""
 
 from ..tensor import TensorMeta
 from ..tree import flat_view
+from ..types import PyTree
 
 
-def shardings(metas: Any) -> Any:
+def shardings(metas: PyTree) -> PyTree:
     """Where the tensors are to be, as `jit` and `device_put` take it.
 
     Args:
