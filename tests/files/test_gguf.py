@@ -11,7 +11,9 @@ from jax.sharding import PartitionSpec as P
 import jaxmeta as jm
 from jaxmeta.__main__ import main
 from jaxmeta._files.encodings.registry import derive
+from jaxmeta._files.formats.gguf import read_file
 from jaxmeta._files.opening import open_path
+from jaxmeta._files.source import ReadOptions
 
 gguf = pytest.importorskip("gguf")
 Type = gguf.GGMLQuantizationType
@@ -19,9 +21,10 @@ BLOCK_TYPES = [kind for kind, (length, _) in gguf.GGML_QUANT_SIZES.items() if le
 WEIGHT = np.random.default_rng(0).normal(size=(8, 96)).astype("float32")
 
 
-def write(path, tensors, **options):
+def write(path, tensors, add_metadata=lambda writer: None, **options):
     """A tensor is an array, or its bytes and their type."""
     writer = gguf.GGUFWriter(path, "test", **options)
+    add_metadata(writer)
     writer.add_array("tokens", ["a", "", "bc"])
     writer.add_array("nested", [[1, 2], [3]])
     for key, tensor in tensors.items():
@@ -46,6 +49,41 @@ def test_plain_tensors_come_in_numpys_order(tmp_path, order):
     np.testing.assert_equal(jm.load(jm.read(path), path, xp=np), tensors)
 
 
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("alignment", [None, 1, 8, 4096])
+@pytest.mark.parametrize("order", list(gguf.GGUFEndian))
+def test_tensors_are_found_where_ggufs_own_reader_finds_them(tmp_path, order, alignment, version):
+    def add_metadata(writer):
+        if alignment:
+            writer.add_custom_alignment(alignment)
+        for kind in gguf.GGUFReader.gguf_scalar_to_np:
+            writer.add_key_value(kind.name, 1, kind)
+            writer.add_key_value(f"{kind.name}s", [1, 0, 1], gguf.GGUFValueType.ARRAY, kind)
+        writer.add_array("merges", [["é", "b"], ["c"]])
+
+    dtypes = ("f2", "f4", "f8", "i1", "i2", "i4", "i8")
+    tensors = {dtype: np.arange(15).reshape(3, 1, 5).astype(dtype) for dtype in dtypes}
+    tensors |= {"scalar": np.array(2, "f4"), "empty": np.ones((0, 3), "f4"), "é": WEIGHT}
+    tensors["blocks"] = quantized(WEIGHT, Type.Q4_1)
+    path = write(tmp_path / "m.gguf", tensors, add_metadata, endianess=order)
+    data = path.read_bytes()
+    path.write_bytes(data[:4] + version.to_bytes(4, order.name.lower()) + data[8:])
+
+    found = read_file(path, ReadOptions()).tensors
+    for ours, theirs in zip(found, gguf.GGUFReader(path).tensors, strict=True):
+        assert (ours.key, ours.meta.shape) == (theirs.name, theirs.data.shape)
+        assert ours.meta.dtype == theirs.data.dtype.newbyteorder("=")
+        assert ours.encoding == ("Q4_1" if ours.key == "blocks" else None)
+        if ours.encoding and order == gguf.GGUFEndian.BIG:
+            with pytest.raises(jm.ReadError, match="m.gguf: 'blocks' is Q4_1 in a big-endian"):
+                ours.data.open()
+            continue
+        values = np.empty(ours.meta.shape, ours.meta.dtype)
+        with ours.data.open() as read:
+            read(tuple((0, size) for size in values.shape), values)
+        np.testing.assert_array_equal(values, theirs.data)
+
+
 def test_bfloat16_keeps_its_dtype_and_is_not_guessed_at_in_a_big_endian_file(tmp_path):
     tensors = {"w": quantized(WEIGHT, Type.BF16)}
     path = write(tmp_path / "m.gguf", tensors)
@@ -68,7 +106,9 @@ def test_blocks_have_their_real_shape_their_stored_bytes_and_ggufs_values(tmp_pa
         with np.errstate(all="ignore"):
             expected = gguf.dequantize(data, kind)
     except NotImplementedError:
-        with pytest.raises(jm.ReadError, match=f"{kind.name}, which the gguf package cannot"):
+        with pytest.raises(
+            jm.ReadError, match=f"m.gguf: 'w' is {kind.name}, which the gguf package cannot"
+        ):
             jm.load(metas, path, xp=np)
     else:
         np.testing.assert_array_equal(jm.load(metas, path, xp=np)["w"], expected, strict=True)
@@ -133,6 +173,70 @@ def test_any_file_of_a_split_model_stands_for_all(tmp_path):
         jm.read(first)
 
 
+def test_a_split_model_has_each_of_its_tensors_once(tmp_path):
+    write(tmp_path / "m.gguf", {"one": WEIGHT, "two": WEIGHT}, split_max_tensors=1)
+    first, second = sorted(tmp_path.iterdir())
+    second.write_bytes(second.read_bytes().replace(b"two", b"one"))
+    with pytest.raises(jm.ReadError, match=f"'one' is in both {first.name} and {second.name}"):
+        jm.read(first)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "kind", "cause"),
+    [
+        ("general.alignment", 0, "UINT32", "power of two, found 0"),
+        ("general.alignment", 48, "UINT32", "power of two, found 48"),
+        ("general.alignment", 32, "UINT64", "must be a uint32"),
+        ("split.count", "2", "STRING", "split.count is no integer"),
+        ("split.count", True, "BOOL", "split.count is no integer"),
+        ("split.no", -1, "INT32", "its split.no is -1"),
+        ("split.count", 10**6, "UINT32", "limit is 100,000"),
+        ("split.tensors.count", 2, "INT32", "counts 2 tensors, and 1 are there"),
+    ],
+)
+def test_wrong_metadata_is_refused(tmp_path, key, value, kind, cause):
+    def add_metadata(writer):
+        writer.add_key_value(key, value, gguf.GGUFValueType[kind])
+
+    path = write(tmp_path / "m.gguf", {"w": WEIGHT}, add_metadata)
+    with pytest.raises(jm.ReadError, match=f"m.gguf: .*{cause}"):
+        jm.read(path)
+
+
+def test_the_limit_of_bytes_holds_for_the_header_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxmeta._files.formats.gguf_header.MAX_HEADER_BYTES", 1000)
+    assert jm.read(write(tmp_path / "m.gguf", {"w": WEIGHT})).nbytes > 1000
+    write(tmp_path / "m.gguf", {}, lambda writer: writer.add_token_list(["a" * 100] * 10))
+    with pytest.raises(jm.ReadError, match="header is over the limit of 1,000 bytes"):
+        jm.read(tmp_path / "m.gguf")
+
+
+def test_arrays_that_nest_too_deep_are_refused(tmp_path):
+    nested = [1]
+    for _ in range(64):
+        nested = [nested]
+    path = write(tmp_path / "m.gguf", {}, lambda writer: writer.add_array("deep", nested))
+    with pytest.raises(jm.ReadError, match="nests over 64 deep"):
+        jm.read(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b"nested", b"tokens", "has the key 'tokens' twice"),
+        (b"two", b"one", "lists 'one' twice"),
+        (b"two", b"\xffwo", "is not UTF-8"),
+        (struct.pack("<QQ", 3, 0), struct.pack("<QQ", 2**63, 0), "'two' has the shape"),
+    ],
+    ids=["key", "tensor", "name", "shape"],
+)
+def test_a_wrong_name_or_shape_is_refused(tmp_path, old, new, cause):
+    path = write(tmp_path / "m.gguf", {"one": WEIGHT, "two": np.ones((0, 3), "f4")})
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(jm.ReadError, match=f"m.gguf: its header is wrong: .*{cause}"):
+        jm.read(path)
+
+
 def test_every_truncation_is_refused(tmp_path):
     whole = write(tmp_path / "m.gguf", {"w": np.ones(8, "float32")}).read_bytes()
     for size in range(4, len(whole)):
@@ -149,6 +253,10 @@ def test_every_truncation_is_refused(tmp_path):
         (b"tokens", 8, struct.pack("<Q", 2**60), "calls for"),
         (b"tokens", 4, struct.pack("<IQ", 0, 2**60), "calls for"),
         (b"tokens", 16, struct.pack("<Q", 2**63), "calls for"),
+        (b"tokens", 0, struct.pack("<I", 13), "13 is not a valid type"),
+        (b"nested", 8, struct.pack("<Q", 2**60), "calls for"),
+        (b"last", 0, struct.pack("<I", 2**31), "2,147,483,648 dims"),
+        (b"last", 12, struct.pack("<I", Type.Q8_0), "rows of 8 elements, and Q8_0 needs"),
         (b"last", 4, struct.pack("<Q", 2**40), "calls for"),
         (b"last", 12, struct.pack("<I", 999), "999.* is not a valid"),
         (b"last", 16, struct.pack("<Q", 0), "overlaps"),

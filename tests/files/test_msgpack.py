@@ -91,7 +91,7 @@ BYTE = array([1], "int8", b"x")
     [
         (b"version https://git-lfs", "Git LFS pointer"),
         (b"<html>", "5 bytes follow"),
-        (b"\xc1", "no msgpack of Flax's"),
+        (b"\xc1", "Flax did not write it"),
         (b"\xdf\xff\xff\xff\xff", "calls for"),
         (b"\x81\xa1w\xc9\xff\xff\xff\xff\x01", "calls for"),
         (b"\x91" * 1000 + b"\0", "nests over 64"),

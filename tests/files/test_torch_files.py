@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmeta as jm
 from jaxmeta.__main__ import main
-from jaxmeta._files.formats.leaves import InMemory
+from jaxmeta._files.formats.preloaded import PreloadedTensor
 from jaxmeta._files.opening import open_path
 
 
@@ -56,7 +56,7 @@ def test_views_and_shared_storage_load_into_shards(torch, tmp_path, monkeypatch,
     assert {key: x.tolist() for key, x in loaded.items()} == {
         key: x.tolist() for key, x in tensors.items()
     }
-    held = {x.key for x in open_path(path).tensors if isinstance(x.data, InMemory)}
+    held = {x.key for x in open_path(path).tensors if isinstance(x.data, PreloadedTensor)}
     assert held == ({"conjugate", "negated"} if "zip" in kind else tensors.keys())
 
 
@@ -136,6 +136,57 @@ def test_what_the_safe_loader_refuses_is_not_run(torch, tmp_path, monkeypatch, i
             jm.read(path)
         assert "weights_only" not in str(caught.value)
     assert not (tmp_path / "unpickled").exists()
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_refusal_names_the_classes_that_are_not_allowed(torch, tmp_path, is_zip):
+    path = tmp_path / "m.pt"
+    layers = [torch.nn.Linear(1, 1), torch.nn.ReLU(), torch.nn.Tanh(), argparse.Namespace()]
+    torch.save(layers, path, _use_new_zipfile_serialization=is_zip)
+    names = r"argparse.Namespace, \S+ReLU, \S+Tanh and 1 more"
+    with pytest.raises(jm.ReadError, match=f"it calls for {names}; save only tensors"):
+        jm.read(path)
+
+
+def test_a_refusal_for_another_cause_quotes_the_unpickler(torch, tmp_path):
+    torch.save([], path := tmp_path / "m.pt")
+    appends_to_a_dict = b"\x80\x02}K\x01a."
+    rezip(path, lambda name, data: appends_to_a_dict if name.endswith("data.pkl") else data)
+    with pytest.raises(jm.ReadError, match="refuses it: Can only append to lists") as caught:
+        jm.read(path)
+    assert "weights_only" not in str(caught.value)
+
+
+def test_a_tensor_from_xla_is_loaded_without_mapping(torch, tmp_path):
+    class FromXla:
+        def __reduce__(self):
+            rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+            return rebuild, (torch.arange(3.0), torch.float32, "xla:0", False)
+
+    torch.save({"w": FromXla()}, path := tmp_path / "m.pt")
+    assert jm.load(jm.read(path), path)["w"].tolist() == [0, 1, 2]
+
+
+def test_a_file_that_cannot_be_mapped_is_read_whole(torch, tmp_path, monkeypatch):
+    def refuse(*args):
+        raise RuntimeError("No such device")
+
+    torch.save({"w": torch.arange(3.0)}, path := tmp_path / "m.pt")
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
+    assert jm.load(jm.read(path), path)["w"].tolist() == [0, 1, 2]
+
+
+def test_a_damaged_archive_is_not_read_whole(torch, tmp_path, monkeypatch):
+    def load(*args, mmap, **options):
+        assert mmap, "the whole file is being read"
+        return real_load(*args, mmap=mmap, **options)
+
+    torch.save(torch.ones(9), path := tmp_path / "m.pt")
+    rezip(path, lambda name, data: data.replace(b"K\x09\x85", b"K\x0a\x85"))
+    real_load = torch.load
+    monkeypatch.setattr(torch, "load", load)
+    with pytest.raises(jm.ReadError, match="header is wrong: RuntimeError"):
+        jm.read(path)
 
 
 def test_tensors_in_an_object_that_the_user_allows_are_seen(torch, tmp_path):

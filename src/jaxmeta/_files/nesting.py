@@ -1,7 +1,6 @@
 """From a file's flat names to a tree, in which dots and slashes both part the keys."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
 
 import jax
 
@@ -14,37 +13,66 @@ MAX_KEYS = 64
 
 
 def nest(items: Iterable[tuple[str, TensorMeta]]) -> TreeMeta:
-    """The tree of these metas, each named by its key. No two get the same path."""
+    """The tree of these metas, each named by its key: `h.0.w` gets the path `h/0/w`.
+
+    A name stays whole, as a key of the root, if its path is taken or would have an empty key. So
+    beside `a/b`, the name `a.b` is its own path.
+    """
     by_path: dict[str, TensorMeta] = {}
     unsplit: dict[str, TensorMeta] = {}
-    root: dict[str, Any] = {}
-    # A name without dots has no other spelling to fall back on, so it goes first.
-    for name, meta in sorted(items, key=lambda item: ("." in item[0], item[0])):
-        meta = meta if meta.name == name else altered(meta, name=name)
+    for name, meta in sorted(items, key=_dotless_first):
+        if meta.name != name:
+            meta = altered(meta, name=name)
         path = name.replace(".", "/")
         if path.count("/") >= MAX_KEYS:
             raise ReadError(f"the name {name[:40]!r}... has over {MAX_KEYS} parts")
-        if path in by_path or "//" in f"/{path}/":
-            root[name] = name
+        has_empty_key = "//" in f"/{path}/"
+        if path in by_path or has_empty_key:
             unsplit[name] = meta
         else:
             by_path[path] = meta
-    for path in by_path:
-        node, start = root, 0
-        # Beside a tensor "w", the path "w/absmax" stays one key.
-        while (end := path.find("/", start)) >= 0 and path[:end] not in by_path:
-            node = node.setdefault(path[start:end], {})
-            start = end + 1
-        node[path[start:]] = path
-    # Each leaf is its own path, which spares working the paths out again.
-    paths, treedef = jax.tree.flatten({key: _with_lists(child) for key, child in root.items()})
-    return from_parts(treedef, map((by_path | unsplit).__getitem__, paths), paths)
+
+    # Each leaf of this tree is its own path, so flattening it gives the paths in their order.
+    root: dict[str, object] = {name: name for name in unsplit}
+    for key, child in _nested_dicts(by_path).items():
+        root[key] = _with_lists(child)
+    paths, treedef = jax.tree.flatten(root)
+    metas = by_path | unsplit
+    return from_parts(treedef, [metas[path] for path in paths], paths)
 
 
-def _with_lists(node: Any) -> Any:
+def _dotless_first(item: tuple[str, TensorMeta]) -> tuple[bool, str]:
+    """Of `a/b` and `a.b`, the first must get the path `a/b`, since it can have no other."""
+    name, _ = item
+    return "." in name, name
+
+
+def _nested_dicts(paths: Collection[str]) -> dict[str, object]:
+    """`["a/b", "c"]` gives `{"a": {"b": "a/b"}, "c": "c"}`."""
+    root: dict[str, object] = {}
+    dicts: dict[str, dict[str, object]] = {}
+    for path in paths:
+        node = root
+        key_start = 0
+        while (key_end := path.find("/", key_start)) >= 0:
+            parent = path[:key_end]
+            if parent in paths:
+                break  # A tensor `w` can have no children, so beside it `w/absmax` is one key.
+            if parent not in dicts:
+                dicts[parent] = {}
+                node[path[key_start:key_end]] = dicts[parent]
+            node = dicts[parent]
+            key_start = key_end + 1
+        node[path[key_start:]] = path
+    return root
+
+
+def _with_lists(node: object) -> object:
     """Keys that count from 0 become a list, so that layer 10 follows layer 9."""
-    if type(node) is not dict:
+    if not isinstance(node, dict):
         return node
-    if "0" in node and all(str(index) in node for index in range(len(node))):
-        return [_with_lists(node[str(index)]) for index in range(len(node))]
+    if "0" in node:
+        indexes = list(map(str, range(len(node))))
+        if node.keys() == set(indexes):
+            return [_with_lists(node[index]) for index in indexes]
     return {key: _with_lists(child) for key, child in node.items()}

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 from ..source import Source
+from . import ggml
 
 # Each takes a source, and gives one in which the tensors that it knows are replaced by weights.
 # It reads no values: a weight's `data` computes a box from the stored tensors when it is read.
-ENCODINGS: list[Callable[[Source], Source]] = []
+# To add one, write a module like `ggml.py` and list its function here. They run in this order.
+ENCODINGS: list[Callable[[Source], Source]] = [ggml.decode]
 
 
 def derive(source: Source) -> Source:

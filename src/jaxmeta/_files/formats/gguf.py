@@ -1,239 +1,191 @@
-"""GGUF: one file, or the files of a split model."""
+"""GGUF: one file, or the files of a split model.
 
-import contextlib
-import functools
+A quantized tensor is given as it is stored, as rows of bytes. `encodings/ggml.py` decodes it.
+"""
+
 import itertools
+import math
 import re
-import struct
-from collections.abc import Iterator
+import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._meta.dtypes import BY_NAME
 from ..._meta.errors import ReadError, import_extra
-from ..._meta.host import HostArray
 from ..._meta.layouts import Blocks
-from ..._meta.placement import Box
 from ..._meta.tensor import TensorMeta
 from ..errors import reading
-from ..file import LocalFile, require_file
+from ..file import LocalFile, require_content
 from ..raw import RawTensor
-from ..source import Access, ReadBox, ReadOptions, Source, StoredTensor, TensorData
-from .leaves import Unloadable
+from ..shards import merge_shards
+from ..source import ReadOptions, Source, StoredTensor
+from .gguf_header import MAGIC, MAX_ENTRIES, GgufEntry, GgufHeader, read_header, require_within
+from .unloadable import UnloadableTensor
 
-MAX_HEADER_BYTES = 10**8
-MAX_ENTRIES = 10**5
 _SPLIT_NAME = re.compile(r"(.*-)\d{5}(-of-\d{5}\.gguf)", re.IGNORECASE | re.DOTALL)
-# gguf's decoders hold several temporaries for each element, which this many keep in the cache.
-_DECODED_AT_ONCE = 2**17
+# The GGML types that are not quantized.
+_PLAIN_DTYPES = {
+    "F16": BY_NAME["float16"],
+    "F32": BY_NAME["float32"],
+    "F64": BY_NAME["float64"],
+    "BF16": BY_NAME["bfloat16"],
+    "I8": BY_NAME["int8"],
+    "I16": BY_NAME["int16"],
+    "I32": BY_NAME["int32"],
+    "I64": BY_NAME["int64"],
+}
 
 
-class _File(NamedTuple):
-    """`number` counts from 0 up to `files`, and `total` is the tensors in all of those."""
+class _GgufSplit(NamedTuple):
+    """What a file says of its place in a model. `number` counts from 0."""
 
-    entries: list[StoredTensor]
     number: int
-    files: int
-    total: int | None
+    file_count: int
+    tensor_count: int | None
+
+
+class _GgufFile(NamedTuple):
+    tensors: list[StoredTensor]
+    split: _GgufSplit
 
 
 def is_start(start: bytes) -> bool:
-    return start.startswith(b"GGUF")
+    return start.startswith(MAGIC)
 
 
 def read_file(path: Path, options: ReadOptions) -> Source:
+    """The tensors of the whole model. Any one file of a split model stands for all."""
     given = _read_one(path)
-    if given.files == 1:
-        return Source(_require_total(given.entries, given.total))
-    named = _SPLIT_NAME.fullmatch(path.name)
-    names = [f"{named[1]}{at + 1:05}{named[2]}" for at in range(given.files)] if named else []
-    if path.name not in names:
-        raise ReadError(
-            f"it is part {given.number + 1} of {given.files}, and the others are found by its "
-            f"name, which must end in -{given.number + 1:05}-of-{given.files:05}.gguf"
-        )
+    tensors = given.tensors
+    if given.split.file_count > 1:
+        tensors = _read_split_model(path, given, options)
+    expected = given.split.tensor_count
+    if expected is not None and expected != len(tensors):
+        raise ReadError(f"its header counts {expected:,} tensors, and {len(tensors):,} are there")
+    return Source(tensors)
+
+
+def _read_split_model(path: Path, given: _GgufFile, options: ReadOptions) -> list[StoredTensor]:
+    names = _shard_names(path.name, given.split)
     for name in names:
         if not path.with_name(name).exists():
             raise ReadError(f"the shard {name} is missing")
-    found: dict[str, tuple[str, StoredTensor]] = {}
-    for index, name in enumerate(options.progress(names)):
-        with reading(path.with_name(name)):
-            part = given if name == path.name else _read_one(path.with_name(name))
-        if (part.number, part.files, part.total) != (index, given.files, given.total):
+    shards = {}
+    for number, name in enumerate(options.progress(names)):
+        shard = given
+        if name != path.name:
+            with reading(path.with_name(name)):
+                shard = _read_one(path.with_name(name))
+        split = shard.split
+        if split != given.split._replace(number=number):
             raise ReadError(
                 f"{name} is misnamed or of another model: it says that it is part "
-                f"{part.number + 1} of {part.files}, with {part.total} tensors in all"
+                f"{split.number + 1} of {split.file_count}, "
+                f"with {split.tensor_count} tensors in all"
             )
-        for entry in part.entries:
-            if (first := found.setdefault(entry.key, (name, entry))[0]) != name:
-                raise ReadError(f"{entry.key!r} is in both {first} and {name}")
-    return Source(_require_total([entry for _, entry in found.values()], given.total))
+        shards[name] = shard.tensors
+    return list(merge_shards(shards).values())
 
 
-def _require_total(entries: list[StoredTensor], total: int | None) -> list[StoredTensor]:
-    if total not in (None, len(entries)):
-        raise ReadError(f"its header counts {total:,} tensors, and {len(entries):,} are there")
-    return entries
-
-
-def _read_one(path: Path) -> _File:
-    seen = LocalFile(path)
-    require_file(path)
-    with path.open("rb") as file:
-        if not is_start(file.read(4)):
-            raise ReadError("it does not start as a GGUF file does")
-    gguf = import_extra("gguf", "gguf")
-    try:
-        with np.errstate(over="raise"):
-            reader = _reader_class(gguf)(path)
-    except ReadError:
-        raise
-    except (ValueError, LookupError, ArithmeticError, RecursionError, struct.error) as error:
-        raise ReadError(
-            f"its header is wrong, or is too old or too new for the gguf package: {error!s:.200}"
-        ) from None
-    in_order = sorted((x for x in reader.tensors if x.n_bytes), key=lambda x: x.data_offset)
-    for before, after in itertools.pairwise(in_order):
-        if before.data_offset + before.n_bytes > after.data_offset:
-            raise ReadError(f"its header is wrong: {before.name!r} overlaps {after.name!r}")
-    entries = [_entry(gguf, seen, x, is_swapped=reader.byte_order == "S") for x in reader.tensors]
-    # A file that was merged from parts says that it has 0.
-    files = _count(reader, "split.count") or 1
-    return _File(
-        entries, _count(reader, "split.no") or 0, files, _count(reader, "split.tensors.count")
+def _shard_names(name: str, split: _GgufSplit) -> list[str]:
+    """The names of all a model's files, from one such as `m-00002-of-00003.gguf`."""
+    match = _SPLIT_NAME.fullmatch(name)
+    if match:
+        prefix, suffix = match.groups()
+        names = [f"{prefix}{number + 1:05}{suffix}" for number in range(split.file_count)]
+        if name in names:
+            return names
+    raise ReadError(
+        f"it is part {split.number + 1} of {split.file_count}, and the others are found by its "
+        f"name, which must end in -{split.number + 1:05}-of-{split.file_count:05}.gguf"
     )
 
 
-def _count(reader: Any, name: str) -> int | None:
-    if name not in reader.fields:
+def _read_one(path: Path) -> _GgufFile:
+    file = LocalFile(path)
+    require_content(file)
+    header = read_header(path)
+    gguf = import_extra("gguf", "gguf")
+    tensors: dict[str, StoredTensor] = {}
+    extents = []
+    for entry in header.entries:
+        if entry.name in tensors:
+            raise ReadError(f"its header is wrong: it lists {entry.name!r} twice")
+        blocks = _blocks_of(gguf, entry)
+        end = entry.offset + math.prod(entry.shape) // blocks.length * blocks.nbytes
+        # An empty tensor may be listed anywhere, even past the file's end.
+        if end > entry.offset:
+            require_within(end, file.size)
+            extents.append((entry.offset, end, entry.name))
+        tensors[entry.name] = _tensor_of(file, entry, blocks, header)
+    for (_, end, name), (start, _, next_name) in itertools.pairwise(sorted(extents)):
+        if end > start:
+            raise ReadError(f"its header is wrong: {name!r} overlaps {next_name!r}")
+
+    split = _GgufSplit(
+        number=_count(header, "split.no") or 0,
+        # A file that was merged from a split model says that it has 0.
+        file_count=_count(header, "split.count") or 1,
+        tensor_count=_count(header, "split.tensors.count"),
+    )
+    return _GgufFile(list(tensors.values()), split)
+
+
+def _count(header: GgufHeader, key: str) -> int | None:
+    if key not in header.integers:
         return None
-    value = reader.fields[name].parts[-1]
-    if len(reader.fields[name].parts) != 4 or value.dtype.kind not in "iu":
-        raise ReadError(f"its header is wrong: {name} is no integer")
-    if not 0 <= value[0] <= MAX_ENTRIES:
-        raise ReadError(f"its {name} is {value[0]:,}, and the limit is {MAX_ENTRIES:,}")
-    return int(value[0])
+    count = header.integers[key]
+    if count is None:
+        raise ReadError(f"its header is wrong: {key} is no integer")
+    if not 0 <= count <= MAX_ENTRIES:
+        raise ReadError(f"its {key} is {count:,}, and the limit is {MAX_ENTRIES:,}")
+    return count
 
 
-@functools.cache
-def _reader_class(gguf: Any) -> Any:
-    class Reader(gguf.GGUFReader):  # type: ignore[misc]
-        """The library's own trusts every count, and takes seconds to list a vocabulary."""
-
-        def require(self, end: int) -> None:
-            if end > len(self.data):
-                raise ReadError(
-                    f"it is truncated, or its header is wrong: it calls for {end:,} bytes, "
-                    f"and the file has {len(self.data):,}"
-                )
-            if end > MAX_HEADER_BYTES and not hasattr(self, "data_offset"):
-                raise ReadError(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
-
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            if count:
-                self.require(int(offset) + int(count) * np.dtype(dtype).itemsize)
-            # A slice of a plain array costs a tenth of a `memmap`'s.
-            self.data: HostArray = np.asarray(self.data)
-            return super()._get(offset, dtype, count, override_order)
-
-        def _build_fields(self, offs: int, count: int) -> Any:
-            most = max(count, self.fields["GGUF.tensor_count"].contents())
-            if most > MAX_ENTRIES:
-                raise ReadError(
-                    f"its header claims {most:,} tensors or keys, and the limit is {MAX_ENTRIES:,}"
-                )
-            return super()._build_fields(offs, count)
-
-        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-            if raw_type != gguf.GGUFValueType.ARRAY:
-                return super()._get_field_parts(orig_offs, raw_type)
-            return self.end_of_array(orig_offs) - orig_offs, [], [], [gguf.GGUFValueType.ARRAY]
-
-        def end_of_array(self, start: int) -> int:
-            order, data = "<" if self.endianess == gguf.GGUFEndian.LITTLE else ">", self.data.data
-            self.require(end := start + 12)
-            code, count = struct.unpack_from(f"{order}IQ", data, start)
-            kind = gguf.GGUFValueType(code)
-            if scalar := self.gguf_scalar_to_np.get(kind):
-                end += count * np.dtype(scalar).itemsize
-            elif kind == gguf.GGUFValueType.STRING:
-                self.require(end + 8 * count)
-                length_at, last = struct.Struct(f"{order}Q").unpack_from, len(data) - 8
-                for _ in range(count):
-                    end += 8 + (length_at(data, end)[0] if end <= last else 0)
-            else:
-                self.require(end + 12 * count)
-                for _ in range(count):
-                    end = self.end_of_array(end)
-            self.require(end)
-            return end
-
-    return Reader
+def _blocks_of(gguf: ModuleType, entry: GgufEntry) -> Blocks:
+    """The entry's type, which its shape must fit. A plain type has blocks of one element."""
+    try:
+        ggml_type = gguf.GGMLQuantizationType(entry.type_code)
+        blocks = Blocks(ggml_type.name, *gguf.GGML_QUANT_SIZES[ggml_type])
+    except (ValueError, KeyError):
+        raise ReadError(
+            f"the type of {entry.name!r:.80}, {entry.type_code}, is not a valid GGML type; "
+            "its header is wrong, or the gguf package is older than the file"
+        ) from None
+    row_length = entry.shape[-1] if entry.shape else 1
+    if row_length % blocks.length:
+        raise ReadError(
+            f"its header is wrong: {entry.name!r:.80} has rows of {row_length:,} elements, "
+            f"and {blocks.encoding} needs a multiple of {blocks.length}"
+        )
+    # The file's size does not bound the other dims of an empty tensor, but NumPy does.
+    nonzero_dims = filter(None, entry.shape)
+    if 0 in entry.shape and math.prod(nonzero_dims) // blocks.length * blocks.nbytes > sys.maxsize:
+        raise ReadError(f"its header is wrong: {entry.name!r:.80} has the shape {entry.shape}")
+    return blocks
 
 
-def _entry(gguf: Any, file: LocalFile, tensor: Any, *, is_swapped: bool) -> StoredTensor:
-    key, kind, shape = tensor.name, tensor.tensor_type, tuple(tensor.shape.tolist()[::-1])
-    raw = RawTensor(file, tensor.data_offset, tensor.data.shape, tensor.data.dtype)
-    if raw.dtype != np.uint8:
-        return StoredTensor(key, TensorMeta(shape, raw.dtype, name=key), raw)
-    data: TensorData
-    if kind.name == "BF16":
-        meta = TensorMeta(shape, "bfloat16", name=key)
-        data = raw._replace(shape=shape, dtype=BY_NAME["bfloat16"])
+def _tensor_of(
+    file: LocalFile, entry: GgufEntry, blocks: Blocks, header: GgufHeader
+) -> StoredTensor:
+    key, type_name = entry.name, blocks.encoding
+    if type_name in _PLAIN_DTYPES:
+        shape, dtype = entry.shape, _PLAIN_DTYPES[type_name]
+        encoding = None
     else:
-        blocks = Blocks(kind.name, *gguf.GGML_QUANT_SIZES[kind])
-        meta = TensorMeta(shape, "float32", name=key, layout=str(blocks))
-        data = _Dequantized(key, raw, kind, blocks)
-    if is_swapped:
+        row_bytes = entry.shape[-1] // blocks.length * blocks.nbytes
+        shape, dtype = (*entry.shape[:-1], row_bytes), BY_NAME["uint8"]
+        encoding = type_name
+    meta = TensorMeta(shape, dtype, name=key)
+
+    is_swapped = not np.dtype(f"{header.byte_order}u2").isnative
+    if is_swapped and (encoding or type_name == "BF16"):
         # Writers differ in whether they swap the bytes within these, and the file does not say.
-        reason = f"{key!r} is {kind.name} in a big-endian file, which gguf does not decode"
-        data = Unloadable(file.path, reason)
-    return StoredTensor(key, meta, data)
-
-
-class _Dequantized(NamedTuple):
-    """`raw` is the tensor with each row as the bytes of its blocks."""
-
-    key: str
-    raw: RawTensor
-    kind: Any
-    blocks: Blocks
-
-    @property
-    def access(self) -> Access:
-        return self.raw.access
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[ReadBox]:
-        _, length, nbytes = self.blocks
-        with self.raw.open() as read_bytes:
-
-            def read(box: Box, out: HostArray) -> None:
-                low, high = box[-1]
-                first, last = low // length, -(-high // length)
-                packed = np.empty((*out.shape[:-1], (last - first) * nbytes), np.uint8)
-                read_bytes((*box[:-1], (first * nbytes, last * nbytes)), packed)
-                if (low, high) == (first * length, last * length):
-                    self._decode(packed, out)
-                else:
-                    whole = np.empty((*out.shape[:-1], (last - first) * length), np.float32)
-                    self._decode(packed, whole)
-                    out[...] = whole[..., low - first * length : high - first * length]
-
-            yield read
-
-    def _decode(self, packed: HostArray, out: HostArray) -> None:
-        gguf, step = import_extra("gguf", "gguf"), _DECODED_AT_ONCE // self.blocks.length
-        packed, out = packed.reshape(-1, self.blocks.nbytes), out.reshape(-1, self.blocks.length)
-        try:
-            with np.errstate(all="ignore"):
-                for at in range(0, len(packed), step):
-                    values = gguf.dequantize(packed[at : at + step].reshape(1, -1), self.kind)
-                    out[at : at + step] = values.reshape(-1, self.blocks.length)
-        except NotImplementedError:
-            with reading(self.raw.file.path):
-                raise ReadError(
-                    f"{self.key!r} is {self.kind.name}, which the gguf package cannot dequantize"
-                ) from None
+        reason = f"{key!r} is {type_name} in a big-endian file, which gguf does not decode"
+        return StoredTensor(key, meta, UnloadableTensor(file.path, reason), encoding)
+    if is_swapped:
+        dtype = dtype.newbyteorder()
+    return StoredTensor(key, meta, RawTensor(file, entry.offset, shape, dtype), encoding)

@@ -1,27 +1,28 @@
-"""What Flax's `to_bytes` and `msgpack_serialize` wrote."""
+"""What Flax's `to_bytes` and `msgpack_serialize` wrote.
 
-import bisect
-import contextlib
-import itertools
+An array is a msgpack extension value that holds its shape, its dtype's name and its bytes.
+"""
+
+import io
 import math
 import re
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from ..._meta.dtypes import BY_NAME, traits
+from ..._meta.dtypes import BY_NAME, DType, traits
 from ..._meta.errors import ReadError, import_extra
-from ..._meta.host import HostArray
-from ..._meta.placement import Box
 from ..._meta.tensor import TensorMeta
 from ..file import LocalFile
-from ..raw import RawTensor
-from ..source import Access, ReadBox, ReadOptions, Source
-from .leaves import Leaf, contents_in, require_bounded
+from ..source import ReadOptions, Source, StoredTensor
+from .leaves import require_bounded, source_of
+from .msgpack_arrays import FileExtent, FlaxArray
+
+if TYPE_CHECKING:
+    from msgpack import Unpacker
 
 MAX_KEY_BYTES = 2**16
+# The codes of Flax's extension types.
 _NDARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"
 # What Flax and Orbax write in place of an array that they keep in another file.
@@ -32,12 +33,15 @@ _START = re.compile(
     rb"|(\xc7.|\xc8..|\xc9....|\xd8)[\x01\x03]\x93",
     re.DOTALL,
 )
+
+# A value's first byte, its marker, tells its type.
 _MAPS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _LISTS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
-# By the marker that starts a value, how many bytes then give its length.
-_BINARY = {0xC4: 1, 0xC5: 2, 0xC6: 4}
-_TEXT = dict.fromkeys(range(0xA0, 0xC0), 0) | {0xD9: 1, 0xDA: 2, 0xDB: 4}
-_EXTENSION = dict.fromkeys(range(0xD4, 0xD9), 0) | {0xC7: 1, 0xC8: 2, 0xC9: 4}
+_BINARY = frozenset([0xC4, 0xC5, 0xC6])
+_TEXT = frozenset([*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB])
+_EXTENSION = frozenset([*range(0xD4, 0xD9), 0xC7, 0xC8, 0xC9])
+# After these markers, so many bytes give the value's length. The others imply it.
+_LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
 
 
 def is_start(start: bytes) -> bool:
@@ -45,36 +49,53 @@ def is_start(start: bytes) -> bool:
 
 
 def read_file(path: Path, _: ReadOptions) -> Source:
-    msgpack, seen = import_extra("msgpack", "msgpack"), LocalFile(path)
+    msgpack = import_extra("msgpack", "msgpack")
+    file = LocalFile(path)
     with path.open("rb") as stream:
-        scanner = _Scanner(msgpack, stream, seen, path.stat().st_size)
+        scanner = _MsgpackScanner(msgpack, stream, file)
         try:
-            root = scanner.value(0)
+            root = scanner.value(depth=0)
         except ReadError:
             raise
         except (msgpack.UnpackException, ValueError, TypeError) as error:
             cause = str(error) or type(error).__name__
-            raise ReadError(f"it is truncated, or is no msgpack of Flax's: {cause:.200}") from None
-    if extra := scanner.size - scanner.at:
-        raise ReadError(
-            f"it is damaged, or is no msgpack of Flax's: {extra:,} bytes follow its end"
-        )
-    return contents_in(root, lambda _, value: value if isinstance(value, Leaf) else None)
+            raise ReadError(f"it is truncated, or Flax did not write it: {cause:.200}") from None
+    unread = file.size - scanner.position
+    if unread:
+        raise ReadError(f"it is damaged, or Flax did not write it: {unread:,} bytes follow its end")
+    return source_of(root, _tensor_of)
 
 
-class _Scanner:
-    """msgpack reads all that it skips, so it only gets the small values. This seeks past others."""
+def _tensor_of(key: str, value: object) -> StoredTensor | None:
+    if not isinstance(value, FlaxArray):
+        return None
+    meta = TensorMeta(value.shape, value.dtype)
+    if value.dtype is None:
+        return StoredTensor(key, meta)
+    return StoredTensor(key, meta, value)
 
-    def __init__(self, msgpack: Any, stream: IO[bytes], file: LocalFile, size: int) -> None:
-        self.msgpack, self.stream, self.file, self.size = msgpack, stream, file, size
-        self.at = self.count = 0
 
-    def value(self, depth: int) -> Any:
-        marker = self._marker()
+class _MsgpackScanner:
+    """Parses a file without reading its arrays' bytes.
+
+    The msgpack library reads even what it is told to skip. So it is given only the small values,
+    and this seeks past the others.
+    """
+
+    def __init__(self, msgpack: ModuleType, stream: io.BufferedReader, file: LocalFile) -> None:
+        self.position = 0
+        self._msgpack = msgpack
+        self._stream = stream
+        self._file = file
+        self._value_count = 0
+
+    def value(self, depth: int) -> object:
+        """The next value, with a `FlaxArray` for each array, and `None` for text and bytes."""
+        marker = self._peek_byte()
         if marker in _MAPS:
             return self._map(depth + 1)
         if marker in _LISTS:
-            return [self.value(depth + 1) for _ in self._items("read_array_header", depth + 1)]
+            return self._list(depth + 1)
         if marker in _EXTENSION:
             return self._extension(marker)
         if marker in _TEXT or marker in _BINARY:
@@ -84,151 +105,165 @@ class _Scanner:
                     "some of its arrays are kept in other files, and it only has their "
                     "placeholders; if Orbax wrote it, name its folder"
                 )
-            self.at += length
+            self.position += length
             return None
-        return self._decode("unpack")
+        return self._unpack()
 
-    def _map(self, depth: int) -> Any:
-        found = {}
-        for _ in self._items("read_map_header", depth):
-            key = self._decode("unpack")
-            if key in found:
+    def _map(self, depth: int) -> dict[object, object] | FlaxArray:
+        count = self._map_length()
+        self._count_values(count, depth)
+        items: dict[object, object] = {}
+        for _ in range(count):
+            key = self._unpack()
+            if key in items:
                 raise ReadError(f"it holds the key {key!r:.80} twice")
-            found[key] = self.value(depth)
-        return self._joined(found) if _CHUNKED in found else found
+            items[key] = self.value(depth)
+        if _CHUNKED in items:
+            return self._chunked_array(items)
+        return items
 
-    def _items(self, header: str, depth: int) -> range:
-        count = self._decode(header)
+    def _list(self, depth: int) -> list[object]:
+        count = self._list_length()
+        self._count_values(count, depth)
+        return [self.value(depth) for _ in range(count)]
+
+    def _count_values(self, count: int, depth: int) -> None:
+        # Each value takes a byte or more.
         self._require(count)
-        self.count += count
-        require_bounded(self.count, depth)
-        return range(count)
+        self._value_count += count
+        require_bounded(self._value_count, depth)
 
-    def _extension(self, marker: int) -> Any:
+    def _extension(self, marker: int) -> complex | FlaxArray:
         length = self._length(marker)
         self._require(1 + length)
-        code, end = self._marker(), self.at + 1 + length
-        self.at += 1
-        if code not in (_NDARRAY, _COMPLEX, _SCALAR):
+        code = self._peek_byte()
+        self.position += 1
+        end = self.position + length
+        value: complex | FlaxArray
+        if code == _COMPLEX:
+            value = self._complex()
+        elif code in (_NDARRAY, _SCALAR):
+            value = self._array()
+        else:
             raise ReadError(f"it has a value of the extension type {code}, which is not Flax's")
-        value = complex(*self._decode("unpack")) if code == _COMPLEX else self._array()
-        if self.at != end:
+        if self.position != end:
             raise ReadError("its header is wrong: a value does not have the length that it claims")
         return value
 
-    def _array(self) -> Leaf:
-        fields = self._decode("read_array_header")
-        shape, name = _as_shape(self._decode("unpack")), self._decode("unpack")
-        if fields != 3 or (marker := self._marker()) not in _BINARY:
+    def _complex(self) -> complex:
+        parts = self._unpack()
+        if not isinstance(parts, list):
+            raise ReadError("its header is wrong: a complex number is not a pair of numbers")
+        return complex(*parts)
+
+    def _array(self) -> FlaxArray:
+        field_count = self._list_length()
+        shape = _as_shape(self._unpack())
+        dtype_name = self._unpack()
+        if field_count != 3 or not isinstance(dtype_name, str) or self._peek_byte() not in _BINARY:
             raise ReadError("its header is wrong: an array is not a shape, a dtype and bytes")
-        length = self._length(marker)
-        span, self.at = (self.at, length), self.at + length
-        dtype = BY_NAME.get(name)
-        is_known = dtype is not None and traits(dtype).bits
-        return self._leaf(shape, dtype if is_known else None, [span])
+        length = self._length(self._peek_byte())
+        extent = FileExtent(self.position, length)
+        self.position += length
+        dtype = BY_NAME.get(dtype_name)
+        if dtype is not None and not traits(dtype).bits:
+            dtype = None  # Strings and float0 have no bytes of a fixed size.
+        return self._checked_array(shape, dtype, [extent])
 
-    def _joined(self, fields: dict[Any, Any]) -> Leaf:
+    def _chunked_array(self, fields: dict[object, object]) -> FlaxArray:
         """Flax cuts an array of over 1 GiB into flat chunks."""
-        shape, chunks = _as_shape(_in_order(fields.get("shape"))), _in_order(fields.get("chunks"))
-        dtypes = {x.meta.dtype if isinstance(x, Leaf) else None for x in chunks}
-        if len(dtypes) != 1 or (dtype := dtypes.pop()) is None:
+        shape = _as_shape(_as_list(fields.get("shape")))
+        dtypes: set[DType | None] = set()
+        extents: list[FileExtent] = []
+        for chunk in _as_list(fields.get("chunks")):
+            if isinstance(chunk, FlaxArray):
+                dtypes.add(chunk.dtype)
+                extents += chunk.extents
+            else:
+                dtypes.add(None)
+        if len(dtypes) != 1 or None in dtypes:
             raise ReadError("its header is wrong: an array's chunks are not of one known dtype")
-        return self._leaf(shape, dtype, [span for x in chunks for span in x.data.spans])
+        return self._checked_array(shape, dtypes.pop(), extents)
 
-    def _leaf(self, shape: tuple[int, ...], dtype: Any, spans: list[tuple[int, int]]) -> Leaf:
-        meta, held = TensorMeta(shape, dtype), sum(length for _, length in spans)
-        if dtype is None:
-            return Leaf(meta)
-        if (needed := math.prod(shape) * dtype.itemsize) != held:
-            raise ReadError(f"its header is wrong: {meta} takes {needed:,} bytes, and has {held:,}")
-        return Leaf(meta, _Array(self.file, shape, spans))
+    def _checked_array(
+        self, shape: tuple[int, ...], dtype: DType | None, extents: list[FileExtent]
+    ) -> FlaxArray:
+        if dtype is not None:
+            needed = math.prod(shape) * dtype.itemsize
+            stored = sum(extent.length for extent in extents)
+            if needed != stored:
+                raise ReadError(
+                    f"its header is wrong: {TensorMeta(shape, dtype)} takes {needed:,} bytes, "
+                    f"and has {stored:,}"
+                )
+        return FlaxArray(self._file, shape, dtype, extents)
 
     def _length(self, marker: int) -> int:
-        """Moves past a marker and the length that it comes with."""
-        width = _BINARY.get(marker) or _TEXT.get(marker) or _EXTENSION.get(marker, 0)
-        self._require(1 + width)
-        length = int.from_bytes(self._peek(1 + width)[1:])
-        if not width:
-            length = marker - 0xA0 if marker in _TEXT else 1 << (marker - 0xD4)
-        self.at += 1 + width
+        """The bytes in the text, binary or extension value that is next. Moves past its header."""
+        header_size = 1 + _LENGTH_BYTES.get(marker, 0)
+        self._require(header_size)
+        if marker in _LENGTH_BYTES:
+            length = int.from_bytes(self._peek(header_size)[1:], "big")
+        elif marker in _TEXT:
+            length = marker - 0xA0  # fixstr, of 0 to 31 bytes
+        else:
+            length = 1 << (marker - 0xD4)  # fixext, of 1, 2, 4, 8 or 16 bytes
+        self.position += header_size
         self._require(length)
         return length
 
-    def _decode(self, method: str) -> Any:
-        self._require(1)
-        self.stream.seek(self.at)
-        unpacker = self.msgpack.Unpacker(self.stream, read_size=256, max_buffer_size=MAX_KEY_BYTES)
-        value = getattr(unpacker, method)()
-        self.at += unpacker.tell()
+    def _unpack(self) -> object:
+        """The whole of the next value, which must be small."""
+        unpacker = self._unpacker()
+        value = unpacker.unpack()
+        self.position += unpacker.tell()
         return value
 
-    def _marker(self) -> int:
+    def _map_length(self) -> int:
+        unpacker = self._unpacker()
+        length: int = unpacker.read_map_header()
+        self.position += unpacker.tell()
+        return length
+
+    def _list_length(self) -> int:
+        unpacker = self._unpacker()
+        length: int = unpacker.read_array_header()
+        self.position += unpacker.tell()
+        return length
+
+    def _unpacker(self) -> "Unpacker":
+        """A new one that starts at `position`. An unpacker reads ahead, and cannot seek."""
+        self._require(1)
+        self._stream.seek(self.position)
+        return self._msgpack.Unpacker(self._stream, read_size=256, max_buffer_size=MAX_KEY_BYTES)
+
+    def _peek_byte(self) -> int:
         self._require(1)
         return self._peek(1)[0]
 
     def _peek(self, count: int) -> bytes:
-        self.stream.seek(self.at)
-        return self.stream.read(count)
+        self._stream.seek(self.position)
+        return self._stream.read(count)
 
     def _require(self, count: int) -> None:
-        if self.at + count > self.size:
+        end = self.position + count
+        if end > self._file.size:
             raise ReadError(
-                f"it is truncated, or its header is wrong: it calls for {self.at + count:,} "
-                f"bytes, and the file has {self.size:,}"
+                f"it is truncated, or its header is wrong: it calls for {end:,} bytes, "
+                f"and the file has {self._file.size:,}"
             )
 
 
-def _as_shape(dims: Any) -> tuple[int, ...]:
+def _as_shape(dims: object) -> tuple[int, ...]:
     if not isinstance(dims, list) or any(type(dim) is not int or dim < 0 for dim in dims):
         raise ReadError(f"its header gives the shape {dims!r:.80}")
     return tuple(dims)
 
 
-def _in_order(items: Any) -> list[Any]:
-    """Flax writes a tuple as a map from each index."""
-    if not isinstance(items, dict) or items.keys() != set(map(str, range(len(items)))):
-        raise ReadError("its header is wrong: a chunked array lacks its shape or some chunks")
-    return [items[str(index)] for index in range(len(items))]
-
-
-class _Array(NamedTuple):
-    """`spans` give the offset and the length of each stretch of its bytes."""
-
-    file: LocalFile
-    shape: tuple[int, ...]
-    spans: Sequence[tuple[int, int]]
-
-    @property
-    def access(self) -> Access:
-        return self.file.access
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[ReadBox]:
-        with self.file.open() as stream:
-            joined = _Joined(stream, self.spans)
-
-            def read(box: Box, out: HostArray) -> None:
-                # Flax gives each element of under 8 bits a byte of its own.
-                out = out.view(np.uint8) if traits(out.dtype).bits < 8 else out
-                RawTensor(self.file, 0, self.shape, out.dtype).read_from(joined, box, out)
-
-            yield read
-
-
-class _Joined:
-    """Stretches of a file, as one stream. A read stops at the end of each."""
-
-    def __init__(self, stream: Any, spans: Sequence[tuple[int, int]]) -> None:
-        self.stream, self.spans, self.at = stream, spans, 0
-        self.ends = list(itertools.accumulate(length for _, length in spans))
-
-    def seek(self, at: int) -> None:
-        self.at = at
-
-    def readinto(self, out: memoryview) -> int:
-        index = bisect.bisect_right(self.ends, self.at)
-        left = self.ends[index] - self.at
-        self.stream.seek(sum(self.spans[index]) - left)
-        count: int = self.stream.readinto(out[:left])
-        self.at += count
-        return count
+def _as_list(items: object) -> list[object]:
+    """Flax writes the tuple `(a, b)` as the map `{"0": a, "1": b}`."""
+    if isinstance(items, dict):
+        keys = list(map(str, range(len(items))))
+        if items.keys() == set(keys):
+            return [items[key] for key in keys]
+    raise ReadError("its header is wrong: a chunked array lacks its shape or some chunks")

@@ -1,9 +1,13 @@
-"""An item's arrays, through TensorStore, which Orbax keeps them in."""
+"""An item's arrays, through TensorStore, which Orbax keeps them in.
+
+Each array is a zarr array of compressed chunks. Those are either files in a folder for each array,
+or values in one OCDBT database: a tree of keys that points into a few large data files.
+"""
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from ...._meta.errors import MetaError, ReadError, import_extra
 from ...._meta.host import HostArray
@@ -11,117 +15,156 @@ from ...._meta.placement import Box
 from ...errors import reading
 from ...source import SEQUENTIAL, ReadBox
 
+if TYPE_CHECKING:
+    from etils import epath
+    from tensorstore import KvStore, TensorStore
+
+OCDBT_MANIFEST = "manifest.ocdbt"
+_KEY_CACHE_BYTES = 2**25
+
 
 @contextlib.contextmanager
-def damage(what: str) -> Iterator[None]:
+def reporting_damage(failure: str) -> Iterator[None]:
+    """Turns an error of Orbax or TensorStore into a `ReadError` that starts with `failure`."""
     try:
         yield
     except MetaError:
         raise
     except Exception as error:  # Orbax passes on whatever a damaged file makes its parts raise.
-        cause = f"{type(error).__name__}: {error}".split(" [")[0]
-        raise ReadError(f"{what}, which may be damaged: {cause:.300}") from error
+        # TensorStore appends its whole spec and its source lines, in square brackets.
+        cause = f"{type(error).__name__}: {error}".partition(" [")[0]
+        raise ReadError(f"{failure}, which may be damaged: {cause:.300}") from error
 
 
-class Arrays:
-    def __init__(self, folder: Any, record: dict[str, Any]) -> None:
-        self.folder, self.library = folder, import_extra("tensorstore", "orbax")
-        self._root = (
-            f"{folder}/" if "://" in str(folder) else {"driver": "file", "path": f"{folder}/"}
-        )
-        self._is_ocdbt = (folder / "manifest.ocdbt").exists()
+class ItemStore:
+    """The arrays of the item in `folder`. `record` is the item's `_METADATA`, if it has one."""
+
+    def __init__(self, folder: "epath.Path", record: Mapping[str, object]) -> None:
+        self.folder = folder
+        self._tensorstore = import_extra("tensorstore", "orbax")
+        self._root: str | dict[str, str] = f"{folder}/"
+        if "://" not in str(folder):
+            self._root = {"driver": "file", "path": f"{folder}/"}
+        self._is_ocdbt = (folder / OCDBT_MANIFEST).exists()
         self._driver = "zarr3" if record.get("use_zarr3") else "zarr"
-        # Without that option, zarr 3 leaves out a chunk of zeros, and so cannot tell a lost one.
-        self._has_every_chunk = (
-            record.get("store_array_data_equal_to_fill_value") or self._driver == "zarr"
-        )
-        self._named: list[Array] = []
+        # Without this option, zarr 3 stores no chunk that is all zeros. A lost chunk then cannot
+        # be told from such a one.
+        stores_zeros = bool(record.get("store_array_data_equal_to_fill_value"))
+        self._has_every_chunk = stores_zeros or self._driver == "zarr"
+        self._arrays: list[ZarrArray] = []
 
-    def named(self, name: str) -> "Array":
+    def array(self, name: str) -> "ZarrArray":
+        """The array of that name, which `require_whole` will then check."""
         if ".." in name.split("/"):
             raise ReadError(f"the array {name!r} is outside its folder")
-        self._named.append(Array(self, name))
-        return self._named[-1]
+        array = ZarrArray(self, name)
+        self._arrays.append(array)
+        return array
 
-    def open(self, name: str) -> Any:
+    def open(self, name: str) -> "TensorStore":
         spec = {"driver": self._driver, "fill_missing_data_reads": not self._has_every_chunk}
-        return self.library.open(spec, kvstore=self._keys / f"{name}/", read=True).result()
+        return self._tensorstore.open(spec, kvstore=self._kvstore / f"{name}/", read=True).result()
 
     def require_whole(self) -> None:
-        """Refuses an item that has lost a file of its arrays' data. None of that is read."""
+        """Refuses an item that has lost some of its arrays' data. It reads none of that data."""
         if self._is_ocdbt:
-            for file, end in self._extents().items():
-                if not (self.folder / file).exists() or (self.folder / file).stat().length < end:
-                    raise ReadError(f"{self.folder.name} is damaged: {file} is lost or cut short")
+            self._require_data_files()
         elif self._has_every_chunk:
-            asked = [x.store.storage_statistics(query_fully_stored=True) for x in self._named]
-            for array, answer in zip(self._named, asked, strict=True):
-                if not answer.result().fully_stored:
-                    raise ReadError(
-                        f"{self.folder.name} is damaged: a part of {array.name} is lost"
-                    )
+            self._require_chunks()
+
+    def _require_data_files(self) -> None:
+        for name, least_size in self._least_file_sizes().items():
+            file = self.folder / name
+            if not file.exists() or file.stat().length < least_size:
+                raise ReadError(f"{self.folder.name} is damaged: {name} is lost or cut short")
+
+    def _require_chunks(self) -> None:
+        # All the queries start before any is awaited, so that they run together.
+        queries = []
+        for array in self._arrays:
+            queries.append(array.store.storage_statistics(query_fully_stored=True))
+        for array, query in zip(self._arrays, queries, strict=True):
+            if not query.result().fully_stored:
+                raise ReadError(f"{self.folder.name} is damaged: a part of {array.name} is lost")
 
     @functools.cached_property
-    def _keys(self) -> Any:
+    def _kvstore(self) -> "KvStore":
+        spec: object = self._root
+        if self._is_ocdbt:
+            spec = {"driver": "ocdbt", "base": self._root, "cache_pool": "cache_pool#keys"}
         # Without a cache, each array would read the tree of keys again.
-        context = self.library.Context({"cache_pool#keys": {"total_bytes_limit": 2**25}})
-        ocdbt = {"driver": "ocdbt", "base": self._root, "cache_pool": "cache_pool#keys"}
-        return self.library.KvStore.open(
-            ocdbt if self._is_ocdbt else self._root, context=context
-        ).result()
+        cache = {"cache_pool#keys": {"total_bytes_limit": _KEY_CACHE_BYTES}}
+        context = self._tensorstore.Context(cache)
+        return self._tensorstore.KvStore.open(spec, context=context).result()
 
-    def _extents(self) -> dict[str, int]:
-        """How far into each data file the tree of keys points."""
-        base, dump = self.library.KvStore.open(self._root).result(), self.library.ocdbt.dump
-        waiting = [
-            version["root"].get("location") for version in dump(base).result()["versions"][-1:]
-        ]
-        extents: dict[str, int] = {}
-        while waiting:
-            location = waiting.pop()
-            for entry in dump(base, location).result()["entries"] if location else ():
-                waiting.append(entry.get("location"))
+    def _least_file_sizes(self) -> dict[str, int]:
+        """How far into each of OCDBT's data files the newest tree of keys points."""
+        base = self._tensorstore.KvStore.open(self._root).result()
+        dump = self._tensorstore.ocdbt.dump
+        versions = dump(base).result()["versions"]
+        if not versions:
+            return {}
+        sizes: dict[str, int] = {}
+        pending = [versions[-1]["root"].get("location")]
+        while pending:
+            location = pending.pop()
+            if not location:
+                continue
+            # An entry points to a node below, or to a value in a data file, or holds a small value.
+            for entry in dump(base, location).result()["entries"]:
+                pending.append(entry.get("location"))
                 if "indirect_value" in entry:
-                    _, folder, file, offset, length = entry["indirect_value"].split(":")
-                    end = int(offset) + int(length)
-                    extents[folder + file] = max(extents.get(folder + file, 0), end)
-        return extents
+                    _, folder, name, offset, length = entry["indirect_value"].split(":")
+                    file = folder + name
+                    sizes[file] = max(sizes.get(file, 0), int(offset) + int(length))
+        return sizes
 
 
-class Array:
-    # A chunk is compressed as a whole, so the parts that lie in one are best read together.
+class ZarrArray:
+    # A chunk is compressed as a whole, so the boxes that lie in one are best read together.
     access = SEQUENTIAL
 
-    def __init__(self, arrays: Arrays, name: str) -> None:
-        self._arrays, self.name = arrays, name
+    def __init__(self, item: ItemStore, name: str) -> None:
+        self._item = item
+        self.name = name
 
     @functools.cached_property
-    def store(self) -> Any:
-        return self._arrays.open(self.name)
+    def store(self) -> "TensorStore":
+        return self._item.open(self.name)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadBox]:
-        last: dict[Box, HostArray] = {}
+        # The chunks of the last read are kept, since the next box often lies in them too.
+        kept_box: Box = ()
+        kept: HostArray | None = None
 
         def read(box: Box, out: HostArray) -> None:
-            with reading(self._arrays.folder), damage(f"TensorStore cannot read {self.name}"):
-                held = next((x for x in last if all(map(_holds, x, box))), None)
-                if held is None:
-                    last.clear()
-                    held = self._whole_chunks(box)
-                    last[held] = self.store[*(slice(*ends) for ends in held)].read().result()
-            within: Any = (slice(a - c, b - c) for (a, b), (c, _) in zip(box, held, strict=True))
-            out[...] = last[held][*within, ...]
+            nonlocal kept_box, kept
+            if kept is None or not _contains(kept_box, box):
+                kept = None  # Its memory is freed before the next chunks take theirs.
+                kept_box, kept = self._read_chunks(box)
+            slices = []
+            for (start, stop), (origin, _) in zip(box, kept_box, strict=True):
+                slices.append(slice(start - origin, stop - origin))
+            out[...] = kept[tuple(slices)]
 
         yield read
 
-    def _whole_chunks(self, box: Box) -> Box:
-        chunk = self.store.chunk_layout.read_chunk.shape or ()
-        return tuple(
-            (start - start % step, min(stop + -stop % step, size))
-            for (start, stop), step, size in zip(box, chunk, self.store.shape, strict=True)
-        )
+    def _read_chunks(self, box: Box) -> tuple[Box, HostArray]:
+        """The box of the whole chunks that `box` touches, and its values."""
+        with reading(self._item.folder), reporting_damage(f"TensorStore cannot read {self.name}"):
+            chunk_shape = self.store.chunk_layout.read_chunk.shape or ()
+            rounded = []
+            for (start, stop), chunk, size in zip(box, chunk_shape, self.store.shape, strict=True):
+                first_chunk = start // chunk
+                end_chunk = (stop + chunk - 1) // chunk
+                rounded.append((first_chunk * chunk, min(end_chunk * chunk, size)))
+            slices = tuple(slice(start, stop) for start, stop in rounded)
+            return tuple(rounded), self.store[slices].read().result()
 
 
-def _holds(outer: tuple[int, int], inner: tuple[int, int]) -> bool:
-    return outer[0] <= inner[0] and inner[1] <= outer[1]
+def _contains(outer: Box, inner: Box) -> bool:
+    for (outer_start, outer_stop), (start, stop) in zip(outer, inner, strict=True):
+        if start < outer_start or stop > outer_stop:
+            return False
+    return True

@@ -3,12 +3,15 @@
 In `run/100/params`, `run` is the root, `100` is a step and `params` is an item.
 """
 
+from collections.abc import Mapping
+
 from ...._meta.errors import ReadError
 from ...._meta.paths import join
 from ...._meta.tree import as_tree
 from ...source import ReadOptions, Source
 from ...steps import FLAX_PREFIX, is_step_folder, prefix_of, series_in, several
-from .items import TREE_FILE, Item, is_item, read_item, read_record
+from .arrays import OCDBT_MANIFEST
+from .items import TREE_FILE, OrbaxItem, is_item, read_item, read_record
 from .paths import StorePath
 
 _STEP_FILE = "_CHECKPOINT_METADATA"
@@ -89,22 +92,22 @@ def _require_listed_items(step: StorePath, items: dict[str, StorePath]) -> None:
             raise ReadError(f"{step.name} has lost its item {name!r}; name one of those it has")
 
 
-def _source_of(items: dict[str, Item]) -> Source:
+def _source_of(items: dict[str, OrbaxItem]) -> Source:
     if len(items) == 1:
         (item,) = items.values()
-        return Source(item.stored, as_tree(item.tree))
+        return Source(item.tensors, as_tree(item.tree))
     tensors = []
     trees = {}
     for name, item in items.items():
         trees[name] = item.tree
-        for tensor in item.stored:
+        for tensor in item.tensors:
             tensors.append(tensor._replace(key=join(name, tensor.key)))
     return Source(tensors, as_tree(trees))
 
 
 def _holds_arrays(folder: StorePath) -> bool:
     """Whether it has TensorStore's files: one OCDBT database, or a zarr folder for each array."""
-    if (folder / "manifest.ocdbt").exists():
+    if (folder / OCDBT_MANIFEST).exists():
         return True
     for child in _folders_in(folder):
         if (child / ".zarray").exists() or (child / "zarr.json").exists():
@@ -128,7 +131,7 @@ def _is_unfinished_step(name: str) -> bool:
     return _UNFINISHED in name and is_step_folder(name.partition(_UNFINISHED)[0])
 
 
-def _record_of(folder: StorePath) -> dict[str, object]:
+def _record_of(folder: StorePath) -> Mapping[str, object]:
     if not (folder / _STEP_FILE).exists():
         return {}
     return read_record(folder / _STEP_FILE)
