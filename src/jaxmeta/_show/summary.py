@@ -2,9 +2,9 @@
 
 import collections
 import heapq
-from typing import Any
+from collections.abc import Iterable
 
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
 
 from .._meta.bounds import format_bounds
 from .._meta.dtypes import dtype_name
@@ -15,21 +15,22 @@ from .._meta.placement import format_mesh, format_sharding, is_offloaded, splits
 from .._meta.shapes import as_int, format_shape
 from .._meta.tensor import TensorMeta
 from .._meta.tree import flat_view
+from .._meta.types import PyTree
 from .._meta.value import per_value
 from .operations import operations_table
-from .sizes import Tally, known_size
-from .table import Row, SummaryTable
+from .sizes import Tally, counted, known_sizes
+from .table import Cells, SummaryTable
 
 _HEADER = ("path", "dtype", "shape", "sharding", "elements", "bytes", "per device")
 _REPLICATED_SHOWN = 3
 
 
-def summary(metas: Any, *, depth: int | None = None) -> SummaryTable:
+def summary(metas: PyTree, *, depth: int | None = None) -> SummaryTable:
     """A table of tensors and their logical bytes, or of a graph's operations.
 
     Args:
         metas: A meta, a tree of metas and arrays, or a `GraphMeta`.
-        depth: Folds all that lies deeper than this many keys, or scopes, into one row.
+        depth: How many keys of a path, or scopes of a name, to show. What is deeper shares a row.
 
     Returns:
         A table to print, or to show in a notebook.
@@ -53,79 +54,117 @@ def summary(metas: Any, *, depth: int | None = None) -> SummaryTable:
     return SummaryTable(_HEADER, [_rows(tree, depth), _totals(tree)], _notes(tree), numbers=3)
 
 
-def _rows(tree: FlatTree, depth: int | None) -> list[Row]:
-    groups: dict[Any, list[TensorMeta]] = collections.defaultdict(list)
+def _rows(tree: FlatTree, depth: int | None) -> list[Cells]:
+    # A folded row's key is its label. Any other row's is its tensor's index, as paths may repeat.
+    groups: dict[str | int, list[TensorMeta]] = collections.defaultdict(list)
     for index, (path, meta) in enumerate(zip(tree.paths, tree.metas, strict=True)):
         keys = path.split("/")
-        is_folded = depth is not None and len(keys) > depth
-        groups[("/".join([*keys[:depth], "*"]), None) if is_folded else (path, index)].append(meta)
-    rows = []
-    for (path, index), group in groups.items():
-        if index is None:
-            tally = Tally(group)
-            rows.append(
-                (path, tally.common(_dtype), _count(tally), tally.common(_sharding), *_sizes(tally))
-            )
+        if depth is not None and len(keys) > depth:
+            groups["/".join([*keys[:depth], "*"])].append(meta)
         else:
-            rows.append((path or "(root)", *_cells(group[0])))
-    return list(rows)
+            groups[index].append(meta)
+    rows: list[Cells] = []
+    for key, metas in groups.items():
+        if isinstance(key, int):
+            rows.append((tree.paths[key] or "(root)", *_cells(metas[0])))
+        else:
+            tally = Tally(metas)
+            dtype, sharding = tally.common(_dtype), tally.common(_sharding)
+            rows.append((key, dtype, counted(tally.count, "tensor"), sharding, *_sizes(tally)))
+    return rows
 
 
 @per_value
-def _cells(meta: TensorMeta) -> Row:
-    shape = " ".join(filter(None, (format_shape(meta.shape), meta.layout)))
+def _cells(meta: TensorMeta) -> Cells:
+    """One tensor's row, without its path."""
+    shape = format_shape(meta.shape)
+    if meta.layout:
+        shape += f" {meta.layout}"
     return _dtype(meta), shape, _sharding(meta), *_sizes(Tally([meta]))
 
 
-def _totals(tree: FlatTree) -> list[Row]:
+def _totals(tree: FlatTree) -> list[Cells]:
     by_dtype = collections.defaultdict(list)
+    on_devices = []
+    offloaded = []
     for meta in tree.metas:
         by_dtype[dtype_name(meta.dtype)].append(meta)
-    groups = [("", name, metas) for name, metas in sorted(by_dtype.items()) if len(by_dtype) > 1]
-    groups.append(("total", "" if groups else "".join(by_dtype), list(tree.metas)))
-    if offloaded := [meta for meta in tree.metas if is_offloaded(meta.sharding)]:
-        groups.append(("on devices", "", [m for m in tree.metas if not is_offloaded(m.sharding)]))
-        groups.append(("offloaded to host", "", offloaded))
-    tallies = [(label, dtype, Tally(metas)) for label, dtype, metas in groups]
-    return [(label, dtype, _count(tally), "", *_sizes(tally)) for label, dtype, tally in tallies]
+        if is_offloaded(meta.sharding):
+            offloaded.append(meta)
+        else:
+            on_devices.append(meta)
+
+    rows = []
+    if len(by_dtype) > 1:
+        for dtype in sorted(by_dtype):
+            rows.append(_total_row("", dtype, by_dtype[dtype]))
+        rows.append(_total_row("total", "", tree.metas))
+    else:
+        rows.append(_total_row("total", next(iter(by_dtype), ""), tree.metas))
+    if offloaded:
+        rows.append(_total_row("on devices", "", on_devices))
+        rows.append(_total_row("offloaded to host", "", offloaded))
+    return rows
+
+
+def _total_row(label: str, dtype: str, metas: Iterable[TensorMeta]) -> Cells:
+    tally = Tally(metas)
+    return label, dtype, counted(tally.count, "tensor"), "", *_sizes(tally)
 
 
 def _notes(tree: FlatTree) -> list[str]:
-    shardings = {meta.sharding for meta in tree.metas}
-    meshes = {format_mesh(s.mesh) for s in shardings if isinstance(s, NamedSharding)}
-    notes = [f"Sharded on {' and '.join(sorted(meshes))}."] if meshes else []
-    replicated = {
-        s
-        for s in shardings
-        if isinstance(s, NamedSharding)
-        and s.num_devices > 1
-        and all(s.mesh.shape[axis] == 1 for axes in splits_of(s.spec) for axis in axes)
-    }
-    sizes = [
-        (path, known_size(meta, "nbytes"), meta)
-        for path, meta in zip(tree.paths, tree.metas, strict=True)
-    ]
-    copies = [(path, size) for path, size, meta in sizes if size and meta.sharding in replicated]
-    if largest := heapq.nlargest(_REPLICATED_SHOWN, copies, key=lambda item: item[1]):
-        listing = ", ".join(f"{path} ({format_bytes(size)})" for path, size in largest)
-        notes.append(f"Largest of {len(copies):,} replicated: {listing}.")
-    if unknown := sum(size is None for _, size, _ in sizes):
-        notes.append(f"? stands for unknown sizes: {unknown:,} of {len(sizes):,} tensors.")
-    return [*notes, "Logical bytes of state: a device may pad them, and a step needs more."]
+    meshes = set()
+    replicating: set[Sharding] = set()
+    for sharding in {meta.sharding for meta in tree.metas}:
+        if isinstance(sharding, NamedSharding):
+            meshes.add(format_mesh(sharding.mesh))
+            if _replicates(sharding):
+                replicating.add(sharding)
+
+    replicated = []
+    unknown_count = 0
+    for path, meta in zip(tree.paths, tree.metas, strict=True):
+        nbytes = known_sizes(meta).nbytes
+        if nbytes is None:
+            unknown_count += 1
+        elif nbytes and meta.sharding in replicating:
+            replicated.append((path, nbytes))
+
+    notes = []
+    if meshes:
+        notes.append(f"Sharded on {' and '.join(sorted(meshes))}.")
+    if replicated:
+        largest = heapq.nlargest(_REPLICATED_SHOWN, replicated, key=lambda item: item[1])
+        listing = ", ".join(f"{path} ({format_bytes(nbytes)})" for path, nbytes in largest)
+        notes.append(f"Largest of {len(replicated):,} replicated: {listing}.")
+    if unknown_count:
+        total = len(tree.metas)
+        notes.append(f"? stands for unknown sizes: {unknown_count:,} of {total:,} tensors.")
+    notes.append("Logical bytes of state: a device may pad them, and a step needs more.")
+    return notes
+
+
+def _replicates(sharding: NamedSharding) -> bool:
+    """Whether each of several devices holds the whole tensor."""
+    for axes in splits_of(sharding.spec):
+        for axis in axes:
+            if sharding.mesh.shape[axis] != 1:
+                return False
+    return sharding.num_devices > 1
 
 
 def _dtype(meta: TensorMeta) -> str:
-    text = dtype_name(meta.dtype) + (" quantized" if meta.quant else "")
-    return f"{text} in {format_bounds(meta.bounds)}" if meta.bounds else text
+    text = dtype_name(meta.dtype)
+    if meta.quant:
+        text += " quantized"
+    if meta.bounds:
+        text += f" in {format_bounds(meta.bounds)}"
+    return text
 
 
 def _sharding(meta: TensorMeta) -> str:
     return format_sharding(meta.sharding, with_mesh=False)
 
 
-def _count(tally: Tally) -> str:
-    return f"{tally.count:,} tensor{'' if tally.count == 1 else 's'}"
-
-
-def _sizes(tally: Tally) -> Row:
+def _sizes(tally: Tally) -> Cells:
     return tally.elements(), tally.nbytes(), tally.per_device()

@@ -3,70 +3,85 @@
 import dataclasses
 import html
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from .._meta.errors import printable
 
-Row = Sequence[str]
+if TYPE_CHECKING:
+    from rich.text import Text
+
+Cells: TypeAlias = Sequence[str]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class SummaryTable:
     """A header, sections of rows, and notes. The last `numbers` columns are aligned right."""
 
-    header: Row
-    sections: Sequence[Sequence[Row]]
+    header: Cells
+    sections: Sequence[Sequence[Cells]]
     notes: Sequence[str]
     numbers: int
 
     def __repr__(self) -> str:
+        # Some characters, such as Chinese ones, take two cells of a terminal.
         from rich.cells import cell_len
 
-        sections = [
-            [list(map(printable, row)) for row in rows]
-            for rows in ([self.header], *self.sections)
-            if rows
-        ]
-        columns = zip(*(row for rows in sections for row in rows), strict=True)
-        widths = [max(map(cell_len, set(column))) for column in columns]
+        sections = []
+        all_rows = []
+        for rows in ([self.header], *self.sections):
+            if rows:
+                printable_rows = [list(map(printable, row)) for row in rows]
+                sections.append(printable_rows)
+                all_rows += printable_rows
+        widths = [max(map(cell_len, set(column))) for column in zip(*all_rows, strict=True)]
         first_number = len(widths) - self.numbers
 
-        def line(row: Row) -> str:
+        def line(row: Cells) -> str:
             cells = []
             for column, cell in enumerate(row):
-                gap = " " * (widths[column] - (len(cell) if cell.isascii() else cell_len(cell)))
-                cells.append(cell + gap if column < first_number else gap + cell)
+                width = len(cell) if cell.isascii() else cell_len(cell)
+                padding = " " * (widths[column] - width)
+                cells.append(cell + padding if column < first_number else padding + cell)
             return "  ".join(cells).rstrip()
 
-        rule = "\n" + "  ".join("-" * width for width in widths) + "\n"
-        body = rule.join("\n".join(map(line, rows)) for rows in sections)
-        return "\n".join([body, *map(printable, self.notes)])
+        rule = "  ".join("-" * width for width in widths)
+        lines: list[str] = []
+        for section in sections:
+            if lines:
+                lines.append(rule)
+            lines.extend(map(line, section))
+        lines.extend(map(printable, self.notes))
+        return "\n".join(lines)
 
-    def __rich__(self) -> Any:
+    def __rich__(self) -> "Text":
         from rich.text import Text
 
         return Text(repr(self))
 
     def _repr_html_(self) -> str:
-        first_number = len(self.header) - self.numbers
-
-        def line(row: Row, tag: str) -> str:
-            cells = (
-                f'<{tag} style="text-align:{"left" if column < first_number else "right"};'
-                f'padding:0.15em 0.7em">{_escape(cell)}</{tag}>'
-                for column, cell in enumerate(row)
-            )
-            return f"<tr>{''.join(cells)}</tr>"
-
-        sections = ("".join(line(row, "td") for row in rows) for rows in self.sections)
-        bodies = "".join(f'<tbody style="border-top:1px solid">{rows}</tbody>' for rows in sections)
+        # These classes keep Jupyter from typesetting a name with dollar signs.
+        parts = [
+            '<div class="tex2jax_ignore mathjax_ignore">',
+            '<table style="border-collapse:collapse;font-family:monospace">',
+            f"<thead>{self._html_row(self.header, 'th')}</thead>",
+        ]
+        for rows in self.sections:
+            parts.append('<tbody style="border-top:1px solid">')
+            for row in rows:
+                parts.append(self._html_row(row, "td"))
+            parts.append("</tbody>")
         notes = "<br>".join(map(_escape, self.notes))
-        # Those classes keep Jupyter from typesetting a name with dollar signs.
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore">'
-            '<table style="border-collapse:collapse;font-family:monospace">'
-            f"<thead>{line(self.header, 'th')}</thead>{bodies}</table><p>{notes}</p></div>"
-        )
+        parts.append(f"</table><p>{notes}</p></div>")
+        return "".join(parts)
+
+    def _html_row(self, row: Cells, tag: str) -> str:
+        first_number = len(self.header) - self.numbers
+        cells = []
+        for column, cell in enumerate(row):
+            side = "left" if column < first_number else "right"
+            style = f"text-align:{side};padding:0.15em 0.7em"
+            cells.append(f'<{tag} style="{style}">{_escape(cell)}</{tag}>')
+        return f"<tr>{''.join(cells)}</tr>"
 
 
 def _escape(text: str) -> str:
