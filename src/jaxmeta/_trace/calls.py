@@ -1,11 +1,12 @@
-"""The functions that an equation holds, and the one that it does nothing but call."""
+"""The jaxprs inside an equation, such as a loop's body or the function that `jit` calls."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
+# Primitives that do nothing but call their jaxpr once.
 _CALLS = {
     "jit",
     "pjit",
@@ -31,52 +32,66 @@ _CALLS = {
 }
 
 
-def opened(value: Any) -> Any:
-    # Older releases of JAX wrap a jaxpr that has constants.
-    return getattr(value, "jaxpr", value)
+class JaxprBody(NamedTuple):
+    """A jaxpr, and the values of its `constvars`."""
+
+    jaxpr: Jaxpr
+    consts: Sequence[object]
+
+    @classmethod
+    def of(cls, value: Any) -> "JaxprBody":
+        """Takes a `Jaxpr`, or the `ClosedJaxpr` in which older releases of JAX wrap one."""
+        return cls(getattr(value, "jaxpr", value), getattr(value, "consts", ()))
 
 
-def bodies_of(equation: Any) -> Iterator[tuple[str, Any]]:
+def _is_jaxpr(value: object) -> bool:
+    return isinstance(getattr(value, "jaxpr", value), Jaxpr)
+
+
+def bodies_of(equation: JaxprEqn) -> Iterator[tuple[str, JaxprBody]]:
     """The jaxprs among an equation's parameters, each with a label. A condition comes first."""
-    for key, value in sorted(equation.params.items(), key=lambda item: item[0] != "cond_jaxpr"):
-        if isinstance(opened(value), Jaxpr):
-            yield key.removesuffix("jaxpr").rstrip("_") or "body", value
+    for key in sorted(equation.params, key=lambda key: key != "cond_jaxpr"):
+        value = equation.params[key]
+        if _is_jaxpr(value):
+            label = key.removesuffix("jaxpr").rstrip("_") or "body"
+            yield label, JaxprBody.of(value)
         elif isinstance(value, tuple):
             for index, item in enumerate(value):
-                if isinstance(opened(item), Jaxpr):
-                    yield f"{key}_{index}", item
+                if _is_jaxpr(item):
+                    yield f"{key}_{index}", JaxprBody.of(item)
 
 
-def callee_of(equation: Any) -> Any:
-    """The jaxpr whose operations can take the equation's place, or `None`."""
+def callee_of(equation: JaxprEqn) -> JaxprBody | None:
+    """The jaxpr whose operations can take the equation's place, if it is just a call."""
     kind = equation.primitive.name
     if kind == "call_hi_primitive":
-        bodies = _expansion(equation)
+        callee = _expansion(equation)
     elif kind in _CALLS:
         bodies = [body for _, body in bodies_of(equation)]
+        callee = bodies[0] if len(bodies) == 1 else None
     else:
         return None
-    if len(bodies) != 1:
+    if callee is None or len(callee.jaxpr.invars) != len(equation.invars):
         return None
-    inner = opened(bodies[0])
-    fits = (len(inner.invars), len(inner.outvars)) == (len(equation.invars), len(equation.outvars))
-    return bodies[0] if fits else None
+    if len(callee.jaxpr.outvars) != len(equation.outvars):
+        return None
+    return callee
 
 
-def _expansion(equation: Any) -> list[Any]:
-    """What a hijax primitive is lowered to. JAX's newer `remat` and custom rules are such."""
+def _expansion(equation: JaxprEqn) -> JaxprBody | None:
+    """What a hijax primitive is lowered to. Newer JAX makes `remat` and custom rules of those."""
 
-    def expand(*leaves: Any) -> Any:
+    def expand(*leaves: object) -> object:
         (primitive,) = equation.params.values()
-        return primitive.out_tree.flatten_up_to(
-            primitive.expand(*primitive.in_tree.unflatten(leaves))
-        )
+        result = primitive.expand(*primitive.in_tree.unflatten(leaves))
+        return primitive.out_tree.flatten_up_to(result)
 
     try:
         with equation.ctx.manager:
-            axes = jax.sharding.get_abstract_mesh()
-            manual = [(name, axes.shape[name]) for name in axes.manual_axes]
-            return [jax.make_jaxpr(expand, axis_env=manual)(*(x.aval for x in equation.invars))]
+            mesh = jax.sharding.get_abstract_mesh()
+            manual_sizes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+            avals = [variable.aval for variable in equation.invars]
+            return JaxprBody.of(jax.make_jaxpr(expand, axis_env=manual_sizes)(*avals))
     except Exception:
-        # `expand` is a user's code, and need not work outside lowering. The count is then unknown.
-        return []
+        # `expand` is a user's code, and need not work outside lowering. The FLOPs are then unknown.
+        return None

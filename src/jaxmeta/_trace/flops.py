@@ -1,16 +1,16 @@
 """The FLOPs of one of a jaxpr's equations."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
 
 from .._meta.flops import Flops, as_flops, largest, product, total
 
-# Primitives with no matrix product or convolution, besides those that JAX exports. One that is in
-# neither group may be anybody's kernel, so its count is unknown.
+# Primitives that JAX does not export, and that have no matrix product or convolution. One that is
+# neither exported nor listed here may be anybody's kernel, so its count is unknown.
 _PLAIN_NAMES = """
     accum_grad_in_ref addupdate all_gather_done all_gather_invariant all_gather_reduced
     all_gather_reduced_start all_gather_start all_to_all_done all_to_all_start assert_consumed_value
@@ -35,7 +35,7 @@ _PLAIN_NAMES = """
 """
 
 
-def flops_of(equation: Any, bodies: Mapping[str, Flops]) -> Flops:
+def flops_of(equation: JaxprEqn, bodies: Mapping[str, Flops]) -> Flops:
     """`bodies` holds, by label, the count for one run of each of the equation's jaxprs."""
     kind = equation.primitive.name
     if kind in _PRODUCTS:
@@ -45,10 +45,11 @@ def flops_of(equation: Any, bodies: Mapping[str, Flops]) -> Flops:
     if kind == "cond":
         return largest(bodies.values())
     if kind == "shard_map":
-        return product(*_manual_sizes(equation.params), total(bodies.values()))
+        return product(*_manual_sizes(equation), total(bodies.values()))
     if kind == "custom_linear_solve":
         # Its other three jaxprs are kept for differentiating.
-        return bodies[f"jaxprs_{equation.params['jaxprs']._fields.index('solve')}"]
+        solve_index = equation.params["jaxprs"]._fields.index("solve")
+        return bodies[f"jaxprs_{solve_index}"]
     if kind == "run_state":
         return total(bodies.values())
     if kind not in _plain_kinds():
@@ -59,57 +60,88 @@ def flops_of(equation: Any, bodies: Mapping[str, Flops]) -> Flops:
 
 @functools.cache
 def _plain_kinds() -> frozenset[str]:
-    modules = (jax.lax, jax.lax.linalg, primitives)
-    exported = (x for module in modules for x in vars(module).values() if isinstance(x, Primitive))
-    return frozenset([*(primitive.name for primitive in exported), *_PLAIN_NAMES.split()])
+    kinds = set(_PLAIN_NAMES.split())
+    for module in (jax.lax, jax.lax.linalg, primitives):
+        for value in vars(module).values():
+            if isinstance(value, Primitive):
+                kinds.add(value.name)
+    return frozenset(kinds)
 
 
-def _manual_sizes(parameters: Mapping[str, Any]) -> list[int]:
+def _manual_sizes(shard_map: JaxprEqn) -> list[int]:
+    """The sizes of the mesh axes along which each device runs the body."""
+    parameters = shard_map.params
     # The parameter was renamed within JAX 0.10.
-    axes = parameters.get("newly_manual_axes", parameters.get("manual_axes"))
-    return [parameters["mesh"].shape[axis] for axis in axes]
+    key = "newly_manual_axes" if "newly_manual_axes" in parameters else "manual_axes"
+    return [parameters["mesh"].shape[axis] for axis in parameters[key]]
 
 
-def _shapes(variables: Any) -> list[list[Flops]]:
-    return [list(map(as_flops, variable.aval.shape)) for variable in variables]
+def _shape(variable: Var | Literal) -> list[Flops]:
+    aval: Any = variable.aval  # JAX's type for it also covers tokens, which have no shape.
+    return list(map(as_flops, aval.shape))
 
 
-def _dot(equation: Any, numbers: Any = None, groups: Any = ()) -> Flops:
-    (_, contracted), (_, batch) = numbers or equation.params["dimension_numbers"]
-    left, right = _shapes(equation.invars[:2])
-    free = (dim for axis, dim in enumerate(right) if axis not in (*contracted, *batch, *groups))
-    return product(2, *left, *free)
+def _matrix_product(equation: JaxprEqn, shared_axes: Sequence[int]) -> Flops:
+    """Each element of the left operand is multiplied along the right one's other axes."""
+    factors = [2, *_shape(equation.invars[0])]
+    for axis, dim in enumerate(_shape(equation.invars[1])):
+        if axis not in shared_axes:
+            factors.append(dim)
+    return product(*factors)
 
 
-def _ragged_dot(equation: Any) -> Flops:
-    # Each element of the left side meets one group, however many there are.
+def _dot(equation: JaxprEqn) -> Flops:
+    (_, contracted), (_, batch) = equation.params["dimension_numbers"]
+    return _matrix_product(equation, [*contracted, *batch])
+
+
+def _dot_unless_sparse(equation: JaxprEqn) -> Flops:
+    return None if equation.params["sparsity_config"] else _dot(equation)
+
+
+def _ragged_dot(equation: JaxprEqn) -> Flops:
     numbers = equation.params["ragged_dot_dimension_numbers"]
-    return _dot(equation, numbers.dot_dimension_numbers, numbers.rhs_group_dimensions)
+    (_, contracted), (_, batch) = numbers.dot_dimension_numbers
+    # Each element of the left operand meets one group, however many there are.
+    return _matrix_product(equation, [*contracted, *batch, *numbers.rhs_group_dimensions])
 
 
-def _scaled_matmul(equation: Any) -> Flops:
-    return _dot(equation, (((2,), (2,)), ((0,), (0,))))
+def _scaled_matmul(equation: JaxprEqn) -> Flops:
+    # The operands are [batch, m, k] and [batch, n, k].
+    return _matrix_product(equation, [0, 2])
 
 
-def _convolution(equation: Any) -> Flops:
-    image, kernel, result = _shapes([*equation.invars, *equation.outvars])
+def _convolution(equation: JaxprEqn) -> Flops:
+    image, kernel = map(_shape, equation.invars)
+    result = _shape(equation.outvars[0])
+    # Each of these lists the batch or output features, the features, and then the spatial axes.
     image_axes, kernel_axes, result_axes = equation.params["dimension_numbers"]
-    factors = [2, result[result_axes[0]], result[result_axes[1]], kernel[kernel_axes[1]]]
-    for at, dilation in enumerate(equation.params["lhs_dilation"], start=2):
-        size, taps, made = image[image_axes[at]], kernel[kernel_axes[at]], result[result_axes[at]]
-        # A dilated image is mostly holes. Each of its real elements meets a tap at most once, and
-        # adds to a result at most once, which is the tighter bound in a kernel's gradient.
-        factors += [made, taps] if dilation == 1 else [size, _smaller(taps, made)]
+    batch = result[result_axes[0]]
+    features_out = result[result_axes[1]]
+    features_in = kernel[kernel_axes[1]]
+    factors = [2, batch, features_out, features_in]
+    for index, dilation in enumerate(equation.params["lhs_dilation"], start=2):
+        kernel_size = kernel[kernel_axes[index]]
+        result_size = result[result_axes[index]]
+        if dilation == 1:
+            factors += [result_size, kernel_size]
+        else:
+            # A dilated image is mostly zeros, which do not count. A real element meets each kernel
+            # element at most once, and adds to each result element at most once. The second is the
+            # tighter bound in a kernel's gradient.
+            factors += [image[image_axes[index]], _smaller(kernel_size, result_size)]
     return product(*factors)
 
 
 def _smaller(first: Flops, second: Flops) -> Flops:
-    return None if None in (first, second) else as_flops(f"min({first}, {second})")
+    if first is None or second is None:
+        return None
+    return as_flops(f"min({first}, {second})")
 
 
-_PRODUCTS: dict[str, Callable[[Any], Flops]] = {
+_PRODUCTS: dict[str, Callable[[JaxprEqn], Flops]] = {
     "dot_general": _dot,
-    "dot_general_ext": lambda eqn: None if eqn.params["sparsity_config"] else _dot(eqn),
+    "dot_general_ext": _dot_unless_sparse,
     "scaled_dot": _dot,
     "ragged_dot_general": _ragged_dot,
     "scaled_matmul": _scaled_matmul,

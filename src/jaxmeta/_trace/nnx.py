@@ -1,89 +1,120 @@
-"""Flax NNX modules, which change as they run and, unlike Linen's, open no scopes."""
+"""Tracing Flax NNX modules, which change as they run and, unlike Linen's, open no name scopes."""
 
 import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
-from types import CodeType, MethodType
-from typing import Any
+from collections.abc import Callable, Mapping
+from types import CodeType, MethodType, ModuleType
+from typing import Any, TypeAlias
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from .._meta.tree import TreeMeta, as_tree
+from .._meta.types import PyTree
 from .._meta.value import is_value
 
+TreeTransform: TypeAlias = Callable[[PyTree], PyTree]
 
-def with_own_variables(fn: Any) -> Any:
-    """`fn` on a copy of its module, since Flax lets a trace change only what was made in it."""
+
+def with_cloned_modules(fn: object) -> Any:
+    """`fn` on a copy of each module that it is, is a method of, or holds as a `partial`.
+
+    Flax lets a trace change only the Variables that were made inside it.
+    """
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
         return fn
     if type(fn) is functools.partial:
-        args, kwargs = list(map(with_own_variables, fn.args)), fn.keywords.items()
-        keywords = {name: with_own_variables(value) for name, value in kwargs}
-        return functools.partial(with_own_variables(fn.func), *args, **keywords)
+        args = map(with_cloned_modules, fn.args)
+        keywords = {name: with_cloned_modules(value) for name, value in fn.keywords.items()}
+        return functools.partial(with_cloned_modules(fn.func), *args, **keywords)
     if isinstance(fn, MethodType):
-        return MethodType(fn.__func__, with_own_variables(fn.__self__))
-    return nnx.clone(fn) if isinstance(fn, nnx.Module | nnx.Rngs) else fn
+        return MethodType(fn.__func__, with_cloned_modules(fn.__self__))
+    if isinstance(fn, nnx.Module | nnx.Rngs):
+        return nnx.clone(fn)
+    return fn
 
 
-def as_it_is(tree: Any) -> Any:
-    return tree
+def with_deferred_sharding(run: Callable[[TreeTransform | None], TreeMeta]) -> TreeMeta:
+    """The result of the trace `run`, even if it makes annotated Variables and no mesh is set.
 
-
-def with_deferred_sharding(describe: Callable[[Callable[[Any], Any]], TreeMeta]) -> TreeMeta:
-    """The result of a trace, though it makes annotated Variables that Flax finds no place for.
-
-    `describe` is given a function to apply to the arguments of the trace.
+    Flax shards such a Variable as it is made, and fails without a mesh. The trace is then run again
+    with that eager sharding off. `run` takes a function to apply to the arguments of the trace.
     """
     nnx = sys.modules.get("flax.nnx")
     try:
-        return describe(as_it_is)
+        return run(None)
     except Exception as error:
-        if nnx is None or "in shard_value" not in "".join(traceback.format_exception(error)):
+        if nnx is None or not _arose_in("shard_value", error):
             raise
-    # Each Variable records the setting, and the structure is to be that of the real model. So the
-    # setting is a false value that can be told from a user's own, and is then taken back.
-    deferred = _Deferred()
-
-    def switched(old: Any, new: Any, tree: Any) -> Any:
-        def switch(node: Any) -> Any:
-            fields = node.get_metadata() if isinstance(node, nnx.Variable) else {}
-            if fields.get("eager_sharding") is not old:
-                return node
-            return type(node).from_metadata(node.get_raw_value(), fields | {"eager_sharding": new})
-
-        return jax.tree.map(
-            switch, tree, is_leaf=lambda x: isinstance(x, nnx.Variable) or is_value(x)
-        )
-
-    with nnx.use_eager_sharding(deferred):
-        described = describe(functools.partial(switched, True, deferred))
-    return as_tree(switched(deferred, True, described.tree), scalars=False)
+    # Each Variable records the setting, which is thus part of the tree's structure, and the result
+    # must have the real model's structure. So the setting is turned off with a false value that can
+    # be told from a user's own `False`, and is turned on again in the result.
+    off = _TemporarilyOff()
+    with nnx.use_eager_sharding(off):
+        result = run(functools.partial(_switch_eager_sharding, nnx, True, off))
+    return as_tree(_switch_eager_sharding(nnx, off, True, result.tree), scalars=False)
 
 
-class _Deferred:
+class _TemporarilyOff:
     def __bool__(self) -> bool:
         return False
 
 
+def _arose_in(function_name: str, error: Exception) -> bool:
+    """Whether `error`, or one that led to it, passed through a function of this name.
+
+    Flax's errors for a missing mesh have no class of their own.
+    """
+    link: traceback.TracebackException | None
+    link = traceback.TracebackException.from_exception(error, lookup_lines=False, compact=True)
+    while link is not None:
+        if any(frame.name == function_name for frame in link.stack):
+            return True
+        link = link.__cause__ or link.__context__
+    return False
+
+
+def _switch_eager_sharding(nnx: ModuleType, old: object, new: object, tree: PyTree) -> PyTree:
+    """`tree`, in which each Variable that has `old` as that setting has `new`."""
+
+    def switch(node: PyTree) -> PyTree:
+        if not isinstance(node, nnx.Variable):
+            return node
+        metadata = node.get_metadata()
+        if metadata.get("eager_sharding") is not old:
+            return node
+        return type(node).from_metadata(node.get_raw_value(), metadata | {"eager_sharding": new})
+
+    def is_leaf(node: object) -> bool:
+        return isinstance(node, nnx.Variable) or is_value(node)
+
+    return jax.tree.map(switch, tree, is_leaf=is_leaf)
+
+
 def module_calls() -> dict[CodeType, str]:
-    """The class name behind the code of each NNX module's `__call__`."""
+    """The name of each NNX module class, by the code of its `__call__`."""
     nnx = sys.modules.get("flax.nnx")
-    waiting = [] if nnx is None else [nnx.Module]
-    calls = {}
+    if nnx is None:
+        return {}
+    names = {}
+    waiting = [nnx.Module]
     while waiting:
         cls = waiting.pop()
         waiting += cls.__subclasses__()
-        if code := getattr(inspect.unwrap(vars(cls).get("__call__", len)), "__code__", None):
-            calls[code] = cls.__name__
-    return calls
+        if "__call__" in vars(cls):
+            code = getattr(inspect.unwrap(vars(cls)["__call__"]), "__code__", None)
+            if code is not None:
+                names[code] = cls.__name__
+    return names
 
 
-def module_scope(equation: Any, calls: dict[CodeType, str]) -> str:
-    """The modules that were being called when `equation` was traced, from the outermost."""
-    traceback = equation.source_info.traceback
-    if not calls or traceback is None:
+def module_scope(equation: JaxprEqn, modules: Mapping[CodeType, str]) -> str:
+    """The modules that were being called when `equation` was traced, as in `Model/Linear`."""
+    stack = equation.source_info.traceback
+    if not modules or stack is None:
         return ""
-    return "/".join(calls[code] for code in reversed(traceback.raw_frames()[0]) if code in calls)
+    codes, _ = stack.raw_frames()
+    return "/".join(modules[code] for code in reversed(codes) if code in modules)
