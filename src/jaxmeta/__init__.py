@@ -5,7 +5,8 @@ from ._build.data.from_data import from_data, to_bytes
 from ._build.fill.constructors import full, ones, zeros
 from ._build.fill.refill import refill
 from ._build.sample.sampling import sample
-from ._check.checks import check, checked
+from ._check.checks import check
+from ._check.decorator import checked
 from ._check.report import Diff, Mismatch
 from ._files.formats.json.reader import from_json
 from ._files.formats.json.writer import to_json

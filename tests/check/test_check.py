@@ -122,7 +122,7 @@ def test_given_dims_are_held_to_and_chain():
     sizes = jm.check(BATCH, {"inputs": ints(2, 5), "label": ints(2)})
     assert jm.check(meta("seq"), ints(5), dims=sizes) == sizes
     assert "seq was given in dims=" in str(failure(meta("seq"), ints(6), dims=sizes))
-    with pytest.raises(jm.MetaError, match="no size"):
+    with pytest.raises(jm.MetaError, match="n as None, which is an unknown dim"):
         jm.check(meta("n"), ints(1), dims={"n": None})
 
 

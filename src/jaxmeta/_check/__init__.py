@@ -1,1 +1,6 @@
-"""Metas against arrays or other metas."""
+"""Metas against arrays or other metas.
+
+`check` and `checked` first try a `CheckPlan` (`plan.py`), which is fast but can only say yes.
+Otherwise a `Comparison` (`comparison.py`) pairs the leaves (`pairing.py`), compares their shapes
+(`dims.py`), other fields (`fields.py`) and numbers (`values/`), and gives a `Diff` (`report.py`).
+"""

@@ -1,8 +1,6 @@
 """The one comparison behind `check`, `checked` and `diff`."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +10,7 @@ from .._meta.dtypes import holds, traits
 from .._meta.errors import MetaError, MismatchError, suggestions
 from .._meta.paths import as_strings, join, matches
 from .._meta.tensor import TensorMeta
-from .._meta.tree import flat_view, tree_of
+from .._meta.types import PyTree, TreeDef
 from .._meta.value import altered
 from .dims import DimSolver
 from .fields import differences
@@ -20,173 +18,235 @@ from .pairing import (
     ComparedLeaf,
     ComparedTree,
     Rename,
-    container_differences,
     file_spelling,
     idle_renames,
     pairs,
     renamed,
     side_of,
+    side_of_flat,
+    side_of_metas,
 )
-from .plan import CheckPlan, Row, plan_of
-from .report import FIELDS, Diff, Mismatch, contrast, with_idle, worded_diff
-from .values.closeness import Tolerance, gaps
-from .values.finding import require_untraced
-from .values.within import breaches
+from .plan import CheckPlan, DimRow
+from .report import FIELDS, Diff, ExplainedMismatch, Mismatch, contrast, explained_diff, with_idle
+from .structure import container_mismatches
+from .values.closeness import Tolerance, array_mismatches
+from .values.elements import require_untraced
+from .values.within import bounds_mismatches
 
 
 class Comparison:
-    """Gathers the mismatches of one or more pairs of trees, which share their named dims."""
+    """Gathers the mismatches of one or more pairs of trees, which share their named dims.
 
-    ignore: tuple[str, ...] = ()
-    skip: tuple[str, ...] = ()
-    # If it is a list, it gets each pair's path and leaves, so that their values can be compared.
-    paired: list[tuple[str, ComparedLeaf, ComparedLeaf]] | None = None
+    Args:
+        dims: Sizes that named dims must have.
+        strict: Whether weak types and containers are compared too.
+        ignore: Fields whose mismatches are dropped.
+        skip: Globs of paths that are left out.
+        keeps_pairs: Whether paired leaves are kept, so that their values can be compared later.
+    """
 
-    def __init__(self, dims: Mapping[str, Any] | None = None, strict: bool = False) -> None:
-        self.dims, self.strict = DimSolver(dims), strict
-        self.found: list[tuple[Mismatch, str]] = []
+    def __init__(
+        self,
+        dims: Mapping[str, object] | None = None,
+        *,
+        strict: bool = False,
+        ignore: tuple[str, ...] = (),
+        skip: tuple[str, ...] = (),
+        keeps_pairs: bool = False,
+    ) -> None:
+        self.dims = DimSolver(dims)
+        # The mismatches so far, except those of shapes, which `dims` has.
+        self.found: list[ExplainedMismatch] = []
+        # How many tensors have been compared.
         self.total = 0
         self.used_globs: set[str] = set()
+        self._strict = strict
+        self._ignore = ignore
+        self._skip = skip
+        self._keeps_pairs = keeps_pairs
+        self._pairs: list[tuple[str, ComparedLeaf, ComparedLeaf]] = []
 
-    def fork(self) -> "Comparison":
-        """A comparison that goes on from here, and leaves this one as it is."""
-        forked = copy.copy(self)
-        forked.dims, forked.found = self.dims.fork(), list(self.found)
-        return forked
+    def add(self, plan: CheckPlan, tree: PyTree, prefix: str = "") -> None:
+        """Compares `tree` with the metas of `plan`. Paths in the report start with `prefix`."""
+        row = None if self._keeps_pairs else plan.row_of(tree, self._strict)
+        self.add_planned(plan, row, tree, prefix)
 
-    def add(self, metas: Any, value: Any, prefix: str = "") -> None:
-        pattern = plan_of(metas) if self.paired is None else None
-        if pattern and (row := pattern.row_of(value, self.strict)):
-            self.add_row(pattern, row, prefix)
+    def add_planned(
+        self, plan: CheckPlan, row: DimRow | None, tree: PyTree, prefix: str = ""
+    ) -> None:
+        """`add`, for a caller that has already asked `plan` for the tree's row."""
+        if row:
+            self.add_row(plan, row, prefix)
         else:
-            self.add_sides(side_of_metas(metas), side_of(value), prefix)
+            self.add_sides(side_of_flat(plan.flat), side_of(tree), prefix)
 
-    def add_row(self, pattern: CheckPlan, row: Row, prefix: str = "") -> None:
-        self.total += len(pattern.flat.metas)
-        pattern.match(row, self.dims, prefix)
+    def add_row(self, plan: CheckPlan, row: DimRow, prefix: str = "") -> None:
+        """Compares the shapes of arrays that are known to agree in everything else."""
+        self.total += len(plan.flat.metas)
+        plan.match_shapes(row, self.dims, prefix)
 
     def add_sides(self, expected: ComparedTree, found: ComparedTree, prefix: str = "") -> None:
-        unpaired = []
+        """Compares two trees leaf by leaf."""
         paired = pairs(expected, found)
-        left_over = {offered.path for wanted, offered in paired if offered and not wanted}
+        extra_paths = {offered.path for wanted, offered in paired if offered and not wanted}
+        missing_paths = []
         for wanted, offered in paired:
-            leaf: Any = wanted or offered
-            if not wanted or not offered:
-                unpaired.append(leaf.path)
-            path = join(prefix, leaf.path)
-            if self.skip and sum(
-                map(self._is_skipped, [path, *(file_spelling(x) for x in (wanted, offered) if x)])
-            ):
-                continue
-            self.total += 1
             if wanted and offered:
-                self._add_leaves(path, wanted, offered)
+                self._add_pair(join(prefix, wanted.path), wanted, offered)
             elif wanted:
-                is_list = join(leaf.path, "0") in left_over
-                note = "found a list, which from_data would make an array" if is_list else ""
-                self.record(Mismatch(path, "missing", wanted.meta, None), note)
-            else:
-                self.record(Mismatch(path, "extra", None, leaf.rough_meta))
-        if self.strict and found.treedef is not None and expected.treedef != found.treedef:
-            for path, left, right in container_differences(
-                expected.treedef, found.treedef, unpaired
-            ):
-                if not self._is_skipped(path) and not self._is_skipped(f"{path}/"):
-                    self.record(Mismatch(join(prefix, path), "structure", left, right))
+                missing_paths.append(wanted.path)
+                is_list = join(wanted.path, "0") in extra_paths
+                self._add_missing(join(prefix, wanted.path), wanted, found_list=is_list)
+            elif offered:
+                self._add_extra(join(prefix, offered.path), offered)
+        if self._strict and expected.treedef is not None and found.treedef is not None:
+            unpaired = [*missing_paths, *extra_paths]
+            self._add_containers(expected.treedef, found.treedef, unpaired, prefix)
 
     def add_values(self, tolerance: Tolerance | None = None) -> None:
-        """Holds the pairs so far to their bounds or, with a tolerance, arrays to each other."""
+        """Checks the values of the pairs so far against the expected side's bounds.
+
+        With a `tolerance`, an expected array is compared element by element instead.
+        """
         require_untraced()
-        to_bounds, to_arrays = [], []
+        against_bounds = []
+        against_arrays = []
         for path, wanted, offered in self.take_sound_pairs():
-            is_array = has_values(wanted.value) or not is_tensor(wanted.value)
-            if tolerance and is_array:
-                to_arrays.append((path, wanted.value, offered.value))
+            is_description = is_tensor(wanted.value) and not has_values(wanted.value)
+            if tolerance is None or is_description:
+                against_bounds.append((path, wanted.meta, offered.value))
             else:
-                to_bounds.append((path, wanted.meta, offered.value))
-        self.found += [*breaches(to_bounds), *gaps(to_arrays, tolerance or Tolerance())]
+                against_arrays.append((path, wanted.value, offered.value))
+        self.found += bounds_mismatches(against_bounds)
+        self.found += array_mismatches(against_arrays, tolerance or Tolerance())
 
     def take_sound_pairs(self) -> list[tuple[str, ComparedLeaf, ComparedLeaf]]:
-        """The pairs whose values are worth a look, which one with another shape's are not."""
+        """Removes the kept pairs, and gives the path and leaves of each whose values compare."""
         self.dims.settle()
-        faulty = {path for path, _, _ in self.dims.faults}
-        # Bounds are for one dtype, while two checkpoints may well differ in precision.
-        recast = {mismatch.path for mismatch, _ in self.found if mismatch.field == "dtype"}
-        paired, self.paired = self.paired or [], []
-        return [
-            (path, wanted, offered)
-            for path, wanted, offered in paired
-            if "values" not in self.ignore
-            and path not in faulty
-            and not (path in recast and (wanted.meta.bounds or wanted.meta.quant))
-        ]
+        kept, self._pairs = self._pairs, []
+        if "values" in self._ignore:
+            return []
+        wrong_shape = {shapes.path for shapes in self.dims.faults}
+        wrong_dtype = {mismatch.path for mismatch, _ in self.found if mismatch.field == "dtype"}
+        sound = []
+        for path, wanted, offered in kept:
+            if path in wrong_shape:
+                continue
+            # Bounds and scales are for one dtype. Without them, other precisions still compare.
+            if path in wrong_dtype and (wanted.meta.bounds or wanted.meta.quant):
+                continue
+            sound.append((path, wanted, offered))
+        return sound
 
     def record(self, mismatch: Mismatch, note: str = "") -> None:
-        if mismatch.field not in self.ignore:
-            self.found.append((mismatch, contrast(mismatch, note) if note else ""))
+        if mismatch.field not in self._ignore:
+            text = contrast(mismatch, note) if note else ""
+            self.found.append(ExplainedMismatch(mismatch, text))
 
     def result(self) -> Diff:
         self.dims.settle()
-        found = [*self.dims.mismatches(), *self.found]
-        return worded_diff(found, self.total)
+        return explained_diff([*self.dims.mismatches(), *self.found], self.total)
 
     def require(self, heading: str = "") -> None:
         """Raises all the mismatches so far, if there are any."""
-        dims = self.dims
-        if dims.pending:
-            dims.settle()
-        if self.found or dims.faults:
+        if self.dims.pending:
+            self.dims.settle()
+        if self.found or self.dims.faults:
             result = self.result()
             raise MismatchError(f"{heading}{result}", result)
 
-    def _is_skipped(self, path: str) -> bool:
-        matching = [glob for glob in self.skip if matches(glob, path)]
-        self.used_globs.update(matching)
-        return bool(matching)
+    def finish_check(self, heading: str = "") -> dict[str, object]:
+        """Checks the values of any kept pairs, raises any mismatch, and gives the names' sizes."""
+        if self._keeps_pairs:
+            self.add_values()
+        self.require(heading)
+        return self.dims.sizes
 
-    def _add_leaves(self, path: str, wanted: ComparedLeaf, offered: ComparedLeaf) -> None:
+    def _is_skipped(self, *spellings: str) -> bool:
+        """Whether a glob matches any spelling of a path. Each glob that does counts as used."""
+        is_skipped = False
+        for spelling in spellings:
+            for glob in self._skip:
+                if matches(glob, spelling):
+                    self.used_globs.add(glob)
+                    is_skipped = True
+        return is_skipped
+
+    def _add_missing(self, path: str, wanted: ComparedLeaf, *, found_list: bool) -> None:
+        if self._skip and self._is_skipped(path, file_spelling(wanted)):
+            return
+        self.total += 1
+        note = "found a list, which from_data would make an array" if found_list else ""
+        self.record(Mismatch(path, "missing", wanted.meta, None), note)
+
+    def _add_extra(self, path: str, offered: ComparedLeaf) -> None:
+        if self._skip and self._is_skipped(path, file_spelling(offered)):
+            return
+        self.total += 1
+        self.record(Mismatch(path, "extra", None, offered.rough_meta))
+
+    def _add_pair(self, path: str, wanted: ComparedLeaf, offered: ComparedLeaf) -> None:
+        if self._skip and self._is_skipped(path, file_spelling(wanted), file_spelling(offered)):
+            return
+        self.total += 1
         expected, found = wanted.meta, offered.meta
-        if self.paired is not None:
-            self.paired.append((path, wanted, offered))
-        if expected.dtype is not found.dtype and not self.strict:
-            expected, found = _as_stored(expected, offered), _as_stored(found, wanted)
-            if is_number(offered.value):
-                # A Python number has no dtype of its own, and takes any that holds it.
-                if expected.dtype is not None and holds(expected.dtype, offered.value):
-                    found = altered(found, dtype=expected.dtype)
-            elif expected.weak_type and found.weak_type and expected.shape == ():
-                # A Python int's dtype follows its value, which a file's description lacks.
-                expected, found = expected.canonical(), found.canonical()
-        if "shape" not in self.ignore:
+        if self._keeps_pairs:
+            self._pairs.append((path, wanted, offered))
+        if expected.dtype is not found.dtype and not self._strict:
+            expected = _key_as_stored(expected, offered.value)
+            found = _key_as_stored(found, wanted.value)
+            expected, found = _with_scalar_dtypes_reconciled(expected, found, offered.value)
+        if "shape" not in self._ignore:
             if isinstance(offered.value, jax.core.Tracer) and not found.is_static:
-                # JAX's own symbols, so that the caller can compute with the sizes returned.
+                # JAX's own symbolic dims, so that the caller can compute with the sizes returned.
                 self.dims.match_meta(path, expected, offered.value.shape)
             elif expected.layout and found.layout:
                 self.dims.match_meta(path, expected, found.shape, is_logical=True)
             else:
                 self.dims.match_meta(path, expected, found.storage_shape)
-        values = wanted.value, offered.value
-        for field, left, right, note in differences(expected, found, values, strict=self.strict):
-            self.record(Mismatch(path, field, left, right), note)
+        leaves = wanted.value, offered.value
+        for difference in differences(expected, found, leaves, strict=self._strict):
+            mismatch = Mismatch(path, difference.field, difference.expected, difference.found)
+            self.record(mismatch, difference.note)
+
+    def _add_containers(
+        self, expected: TreeDef, found: TreeDef, unpaired: Iterable[str], prefix: str
+    ) -> None:
+        if expected == found:
+            return
+        for mismatch in container_mismatches(expected, found, unpaired):
+            # The glob `a/*` skips all that is in `a`, and so the container `a` too.
+            if not self._is_skipped(mismatch.path) and not self._is_skipped(f"{mismatch.path}/"):
+                self.record(mismatch._replace(path=join(prefix, mismatch.path)))
 
 
-def _as_stored(meta: TensorMeta, other: ComparedLeaf) -> TensorMeta:
-    """A PRNG key's meta as a file holds it, if the other side describes such data."""
-    is_key = meta.dtype is not None and traits(meta.dtype).kind == "key"
-    if not is_key or not isinstance(other.value, TensorMeta) or other.value.dtype != np.uint32:
+def _key_as_stored(meta: TensorMeta, other_leaf: object) -> TensorMeta:
+    """A PRNG key's meta as uint32 data, as a file holds it, if the other side describes such."""
+    if meta.dtype is None or traits(meta.dtype).kind != "key":
         return meta
-    shape = (*((...,) if meta.shape is None else meta.shape), meta.dtype.itemsize // 4)
-    return altered(meta, shape=shape, dtype=other.value.dtype, layout=None)
+    if not isinstance(other_leaf, TensorMeta) or other_leaf.dtype != np.uint32:
+        return meta
+    leading = (...,) if meta.shape is None else meta.shape
+    words = meta.dtype.itemsize // 4
+    return altered(meta, shape=(*leading, words), dtype=other_leaf.dtype, layout=None)
 
 
-def side_of_metas(metas: Any) -> ComparedTree:
-    side = side_of(tree_of(flat_view(metas)) if isinstance(metas, TensorMeta) else metas)
-    if side.treedef.num_nodes == side.treedef.num_leaves == 1 or type(metas) in (tuple, list):
-        flat_view(metas)  # refuses a file's name, or a bare shape
-    return side
+def _with_scalar_dtypes_reconciled(
+    expected: TensorMeta, found: TensorMeta, found_leaf: object
+) -> tuple[TensorMeta, TensorMeta]:
+    """Both metas, without a difference of dtype that comes only from a Python number."""
+    if is_number(found_leaf):
+        # A Python number has no dtype of its own, and takes any that holds it.
+        if expected.dtype is not None and holds(expected.dtype, found_leaf):
+            return expected, altered(found, dtype=expected.dtype)
+    elif expected.weak_type and found.weak_type and expected.shape == ():
+        # A Python int's dtype follows its value, which a file's description lacks.
+        return expected.canonical(), found.canonical()
+    return expected, found
 
 
 def ignored_fields(ignore: Iterable[str]) -> tuple[str, ...]:
+    """The `ignore` argument, validated."""
     fields = as_strings(ignore)
     for field in fields:
         if field not in FIELDS:
@@ -198,8 +258,8 @@ def ignored_fields(ignore: Iterable[str]) -> tuple[str, ...]:
 
 
 def compare(
-    expected: Any,
-    found: Any,
+    expected: PyTree,
+    found: PyTree,
     *,
     strict: bool,
     ignore: tuple[str, ...],
@@ -207,15 +267,16 @@ def compare(
     rename: Rename | None,
     add_values: Callable[[Comparison], None] | None = None,
 ) -> Diff:
-    """`diff`, without rules."""
-    comparison = Comparison(strict=strict)
-    comparison.skip, comparison.ignore = skip, ignore
-    comparison.paired = [] if add_values else None
-    offered = side_of_metas(found)
-    idle = idle_renames(offered, rename)
-    comparison.add_sides(
-        side_of_metas(expected), offered if rename is None else renamed(offered, rename)
+    """`diff`, without rules. `add_values` compares the values, once the leaves are paired."""
+    found_side = side_of_metas(found)
+    unused_renames = idle_renames(found_side, rename)
+    expected_side = side_of_metas(expected)
+    if rename is not None:
+        found_side = renamed(found_side, rename)
+    comparison = Comparison(
+        strict=strict, ignore=ignore, skip=skip, keeps_pairs=add_values is not None
     )
+    comparison.add_sides(expected_side, found_side)
     if add_values:
         add_values(comparison)
-    return with_idle(comparison.result(), idle, set(skip) - comparison.used_globs)
+    return with_idle(comparison.result(), unused_renames, set(skip) - comparison.used_globs)

@@ -1,13 +1,14 @@
-"""Matching shapes against patterns, while names take their sizes."""
+"""Matching found shapes against expected ones, and solving for the sizes of named dims."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .._meta.errors import MetaError
 from .._meta.expressions import Polynomial, parse
 from .._meta.quant import scale_counts
 from .._meta.shapes import (
+    Dim,
     Shape,
     as_dim,
     as_shape,
@@ -16,238 +17,343 @@ from .._meta.shapes import (
     format_shape,
     is_variadic,
     ranked,
+    static,
     variadic_axis,
 )
 from .._meta.tensor import TensorMeta, layout_of
-from .report import Mismatch
-from .solvable import Equation, may_hold
+from .report import ExplainedMismatch, Mismatch
+from .solvable import SizeEquation, may_hold
 
 _LARGEST_SIZE = 2**64
 
+# The found side's dims. Besides what a meta's shape may have, they may be JAX's symbolic dims.
+FoundShape: TypeAlias = tuple[object, ...]
 
-class Pending(NamedTuple):
-    """A dim that cannot be judged until more names have sizes."""
+
+class ShapePair(NamedTuple):
+    """One tensor's expected and found shape."""
+
+    path: str
+    expected: Shape
+    found: FoundShape | None
+
+
+class _PendingDim(NamedTuple):
+    """An expected dim such as `2*n`, which can be checked only once its names have sizes."""
 
     dim: str
-    size: Any
+    size: object
     axis: int
-    pair: tuple[str, Any, Any]  # the path and both shapes
+    shapes: ShapePair
 
 
 class DimSolver:
-    """The sizes that names have taken in one comparison, and the shapes that broke them.
+    """The sizes that names have taken in one comparison, and the shapes that contradict them.
 
-    A size is an int or, where the found side is symbolic too, its own name, expression or JAX dim.
-    That of a `*name` is a tuple of those.
+    Call `match_meta` for each tensor, and then `settle`. A name takes its size from the first shape
+    that has it. That size is an int or, if the found side is symbolic too, a name, an expression or
+    one of JAX's symbolic dims. The size of a `*name` is a tuple of those.
     """
 
-    __slots__ = ("faults", "notes", "origins", "pending", "sizes", "unsolved")
-
-    def __init__(self, given: Mapping[str, Any] | None = None) -> None:
-        self.sizes: dict[str, Any] = dict(given) if given else {}
-        self.origins: dict[str, tuple[str, int]] = {}
-        self.pending: list[Pending] = []
-        self.unsolved: dict[str, Any] = {}
-        self.faults: dict[tuple[str, Any, Any], set[str]] = {}
-        self.notes: dict[tuple[str, Any, Any], str] = {}
-
-    def fork(self) -> "DimSolver":
-        forked = DimSolver()
-        for name in self.__slots__:
-            setattr(forked, name, getattr(self, name).copy())
-        return forked
-
-    def match(self, path: str, expected: Shape | None, found: Any) -> None:
-        if expected is None:
-            return
-        pair = path, expected, found
-        at = variadic_axis(expected)
-        shape = folded((...,) if found is None else found, at, len(expected))
-        if shape is None:
-            self._fail(pair)
-            return
-        sizes = self.sizes
-        for index, (dim, size) in enumerate(zip(expected, shape, strict=True)):
-            axis = index if at is None or index <= at else index + len(shape[at]) - 1
-            if type(size) is not int and is_variadic(size):
-                self._fail(pair)
-            elif type(dim) is int:
-                if dim != size:
-                    self._fail(pair)
-            elif type(dim) is not str:
-                continue
-            elif (name := dim.removeprefix("*")) in sizes:
-                if sizes[name] != size and _normal(sizes[name]) != _normal(size):
-                    self._fail(pair, name)
-            elif name.isidentifier() and size is not None:
-                sizes[name], self.origins[name] = size, (path, axis)
-            else:
-                self.pending.append(Pending(dim, size, axis, pair))
+    def __init__(self, given: Mapping[str, object] | None = None) -> None:
+        self.sizes: dict[str, object] = dict(given or {})
+        self.pending: list[_PendingDim] = []
+        # The shapes that do not match, each with the names or expressions that are to blame.
+        self.faults: dict[ShapePair, set[str]] = {}
+        # The path and the axis at which each name, or unsolved expression, got its size.
+        self._origins: dict[str, tuple[str, int]] = {}
+        # The size found for each expression whose names have none, such as 12 for `a*b`.
+        self._unsolved: dict[str, object] = {}
+        # Remarks for the report, in case these shapes do not match.
+        self._scale_notes: dict[ShapePair, str] = {}
+        self._no_solution_notes: dict[ShapePair, str] = {}
 
     def match_meta(
-        self, path: str, meta: TensorMeta, found: Any, *, is_logical: bool = False
+        self, path: str, meta: TensorMeta, found: FoundShape | None, *, is_logical: bool = False
     ) -> None:
-        """Matches a stored or a logical shape, which must also suit the number of scales."""
-        expected: Any = meta.shape if is_logical else meta.storage_shape
-        self.match(path, expected, found)
-        pair = path, expected, found
-        for axis, block, count in scale_counts(meta):
-            self.notes[pair] = f"axis {axis} has {count} scale(s)" + f" of {block}" * (block > 1)
-            dim = ranked(meta.shape)[axis]
-            if dim is not None:
-                self.pending.append(Pending(str(count_blocks(dim, block)), count, axis, pair))
-            elif found and len(found) == len(expected) and type(found[axis]) is int:
-                ends = max((count - 1) * block + 1, 0), count * block
-                if meta.layout and not is_logical:
-                    stored = layout_of(meta).storage_shape
-                    ends = [stored((end,) * meta.ndim)[axis] for end in ends]  # type: ignore[assignment]
-                if not ends[0] <= found[axis] <= ends[1]:
-                    self._fail(pair)
+        """Matches `found` against the meta's stored shape or, if `is_logical`, its unpadded one."""
+        expected = meta.shape if is_logical else meta.storage_shape
+        if expected is None or (expected == found and meta.is_static):
+            return
+        shapes = ShapePair(path, expected, found)
+        self._match_dims(shapes)
+        if meta.quant is not None:
+            self._match_scale_counts(shapes, meta, is_logical=is_logical)
 
     def settle(self) -> None:
-        """Judges the expressions. One with a single open name gives that name its size."""
-        while self.pending:
-            waiting = [item for item in self.pending if not self._judge(item)]
-            solved = next(filter(self._solve, waiting), None)
-            self.pending = [item for item in waiting if item is not solved]
-            if solved is None:
-                break
-        held: dict[Equation, None] = {}
-        for dim, size, axis, pair in self.pending:
-            # Whatever its names turn out to be, an expression has one value.
-            self.origins.setdefault(dim, (pair[0], axis))
-            if size is not None and as_dim(self.unsolved.setdefault(dim, size)) != as_dim(size):
-                self._fail(pair, dim)
-            elif (equation := self._equation(dim, size)) and equation not in held:
-                if may_hold(_linked(equation, held)):
-                    held[equation] = None
-                else:
-                    self._fail(pair, dim)
-                    self.notes[pair] = f"no sizes give {dim} = {size}" + " as well" * bool(held)
+        """Checks the expressions. One with a single unknown name gives that name its size."""
+        self._solve_single_names()
+        consistent: list[SizeEquation] = []
+        for dim, size, axis, shapes in self.pending:
+            self._origins.setdefault(dim, (shapes.path, axis))
+            # Whatever sizes its names have, an expression has the same value in every shape.
+            if size is not None and as_dim(self._unsolved.setdefault(dim, size)) != as_dim(size):
+                self._fail(shapes, dim)
+                continue
+            equation = self._equation(dim, size)
+            if equation is None or equation in consistent:
+                continue
+            if may_hold(_linked(equation, consistent)):
+                consistent.append(equation)
+                continue
+            self._fail(shapes, dim)
+            note = f"no sizes give {dim} = {size}"
+            if consistent:
+                note += " and also fit the other dims"
+            self._no_solution_notes[shapes] = note
 
     def spread(self, shape: Shape | None) -> Shape | None:
         """`shape` with the dims of its `*name` in place, if those are known."""
-        at = variadic_axis(shape or ())
-        sizes = None if shape is None or at is None else self.sizes.get(str(shape[at])[1:])
-        if shape is None or at is None or not isinstance(sizes, tuple):
-            return shape
-        return as_shape((*shape[:at], *sizes, *shape[at + 1 :]))
-
-    def value_of(self, dim: str) -> Any:
-        """`dim` with the names that have sizes filled in: an int, a polynomial or `None`."""
-        polynomial = parse(dim)
-        sizes = {name: _normal(self.sizes[name]) for name in polynomial.names & self.sizes.keys()}
-        if not all(isinstance(size, int | str) for size in sizes.values()):
+        if shape is None:
             return None
+        axis = variadic_axis(shape)
+        if axis is None or shape[axis] is ...:
+            return shape
+        sizes = self.sizes.get(str(shape[axis]).removeprefix("*"))
+        if not isinstance(sizes, tuple):
+            return shape
+        return as_shape((*shape[:axis], *sizes, *shape[axis + 1 :]))
+
+    def value_of(self, dim: str) -> int | Polynomial | None:
+        """`dim` with the sizes of its names filled in, or `None` if it has no value for those."""
+        expression = parse(dim)
+        known: dict[str, int | Polynomial] = {}
+        for name in expression.names & self.sizes.keys():
+            size = _normal_form(self.sizes[name])
+            if isinstance(size, int):
+                known[name] = size
+            elif isinstance(size, str):
+                known[name] = parse(size)
+            else:
+                return None
         try:
-            value = polynomial.evaluate(
-                {n: parse(s) if isinstance(s, str) else s for n, s in sizes.items()}
-            )
+            value: int | Polynomial = expression.evaluate(known)
         except MetaError:  # a division by zero
             return None
-        return value.constant if isinstance(value, Polynomial) and not value.names else value
+        if isinstance(value, Polynomial) and not value.names:
+            return value.constant
+        return value
 
-    def mismatches(self) -> Iterator[tuple[Mismatch, str]]:
-        """Each broken shape, with words that say where its names got their sizes."""
-        for pair, dims in self.faults.items():
-            path, expected, found = *pair[:2], as_shape(pair[2])
-            shown = [self._annotated(dim, path, axis) for axis, dim in enumerate(expected)]
+    def mismatches(self) -> Iterator[ExplainedMismatch]:
+        """Each shape that does not match, with a text that says where its names got their sizes."""
+        for shapes, blamed in self.faults.items():
+            found = as_shape(shapes.found)
+            shown = []
+            for axis, dim in enumerate(shapes.expected):
+                shown.append(self._with_size(dim, shapes.path, axis))
             text = f"expected {format_shape(shown)}, found {format_shape(found)}"
-            sources = sorted((dim_names(dims) | dims) & (self.sizes.keys() | self.unsolved.keys()))
-            notes = [self._origin(name, path) for name in sources]
-            if note := self.notes.get(pair):
-                notes = [note] if note.startswith("no sizes") else [*notes, note]
-            if dims and not notes:
-                notes = [f"no size of {', '.join(sorted(dim_names(dims)))} gives that"]
-            text += f"   ({'; '.join(notes)})" if notes else ""
-            yield Mismatch(path, "shape", expected, found), text
+            if notes := self._notes(shapes, blamed):
+                text += f"   ({'; '.join(notes)})"
+            yield ExplainedMismatch(Mismatch(shapes.path, "shape", shapes.expected, found), text)
 
-    def _fail(self, pair: tuple[str, Any, Any], *dims: str) -> None:
-        self.faults.setdefault(pair, set()).update(dims)
+    def _fail(self, shapes: ShapePair, *blamed: str) -> None:
+        self.faults.setdefault(shapes, set()).update(blamed)
 
-    def _equation(self, dim: str, size: Any) -> Equation | None:
-        """What is asked of an expression's open names, if all else in it is a number."""
-        known = (self.sizes.get(name, 0) for name in parse(dim).names)
-        rest = self.value_of(dim) if all(type(x) is int for x in (size, *known)) else None
-        return None if rest is None else (Polynomial.of(rest), size)
+    def _match_dims(self, shapes: ShapePair) -> None:
+        path, expected, found = shapes
+        if found is None:
+            found = (...,)
+        variadic = variadic_axis(expected)
+        folded = fold_variadic(found, variadic, len(expected))
+        if folded is None:
+            self._fail(shapes)
+            return
+        for index, (dim, size) in enumerate(zip(expected, folded, strict=True)):
+            if type(size) is not int and is_variadic(size):
+                self._fail(shapes)
+            elif type(dim) is int:
+                if dim != size:
+                    self._fail(shapes)
+            elif type(dim) is str:
+                # The report counts axes in the found shape, where a variadic dim may be several.
+                axis = index
+                if variadic is not None and index > variadic:
+                    axis += len(found) - len(expected)
+                name = dim.removeprefix("*")
+                if name in self.sizes:
+                    known = self.sizes[name]
+                    if known != size and _normal_form(known) != _normal_form(size):
+                        self._fail(shapes, name)
+                elif name.isidentifier() and size is not None:
+                    self.sizes[name] = size
+                    self._origins[name] = path, axis
+                else:
+                    self.pending.append(_PendingDim(dim, size, axis, shapes))
 
-    def _judge(self, item: Pending) -> bool:
-        if not parse(item.dim).names <= self.sizes.keys():
-            return False
+    def _match_scale_counts(self, shapes: ShapePair, meta: TensorMeta, *, is_logical: bool) -> None:
+        """A quantized meta may leave a dim open, which its number of scales still constrains."""
+        _, expected, found = shapes
+        for axis, block, count in scale_counts(meta):
+            note = f"axis {axis} has {count} scale(s)"
+            if block > 1:
+                note += f", one for each block of {block}"
+            self._scale_notes[shapes] = note
+
+            dim = ranked(meta.shape)[axis]
+            if dim is not None:
+                self.pending.append(_PendingDim(str(count_blocks(dim, block)), count, axis, shapes))
+                continue
+            if not found or len(found) != len(expected):
+                continue
+            # The last block may be partly filled.
+            least = max((count - 1) * block + 1, 0)
+            most = count * block
+            if meta.layout and not is_logical:
+                least, most = _stored_size(meta, axis, least), _stored_size(meta, axis, most)
+            size = found[axis]
+            if type(size) is int and not least <= size <= most:
+                self._fail(shapes)
+
+    def _solve_single_names(self) -> None:
+        """Works off the pending dims. Each name that is solved may decide more of them."""
+        while self.pending:
+            waiting = []
+            for item in self.pending:
+                if parse(item.dim).names <= self.sizes.keys():
+                    self._verify(item)
+                else:
+                    waiting.append(item)
+            self.pending = waiting
+            for index, item in enumerate(waiting):
+                if self._try_solving(item):
+                    del waiting[index]
+                    break
+            else:
+                return
+
+    def _verify(self, item: _PendingDim) -> None:
+        """Checks an expression whose names all have sizes."""
         value = self.value_of(item.dim)
-        is_unknown = any(_normal(self.sizes[name]) is None for name in parse(item.dim).names)
-        if not is_unknown and (value is None or str(value) != str(as_dim(item.size))):
-            self._fail(item.pair, item.dim)
-        return True
+        for name in parse(item.dim).names:
+            if _normal_form(self.sizes[name]) is None:
+                return
+        if value is None or str(value) != str(as_dim(item.size)):
+            self._fail(item.shapes, item.dim)
 
-    def _solve(self, item: Pending) -> bool:
-        names = parse(item.dim).names
-        known = [self.sizes[name] for name in names if name in self.sizes]
-        if len(names) - len(known) != 1 or any(
-            type(size) is not int for size in (item.size, *known)
-        ):
+    def _try_solving(self, item: _PendingDim) -> bool:
+        """Whether `item` is decided: its one unknown name has exactly one solution, or none."""
+        unknown = parse(item.dim).names - self.sizes.keys()
+        if len(unknown) != 1 or type(item.size) is not int or not self._has_int_sizes(item.dim):
             return False
-        rest = self.value_of(item.dim)
-        roots = [] if rest is None else solve(Polynomial.of(rest), item.size)
-        if roots is None or len(roots) > 1:
+        remainder = self.value_of(item.dim)
+        solutions = [] if remainder is None else solve(Polynomial.of(remainder), item.size)
+        if solutions is None or len(solutions) > 1:
             return False
-        if roots:
-            (name,) = names - self.sizes.keys()
-            self.sizes[name], self.origins[name] = roots[0], (item.pair[0], item.axis)
+        if solutions:
+            (name,) = unknown
+            self.sizes[name] = solutions[0]
+            self._origins[name] = item.shapes.path, item.axis
         else:
-            self._fail(item.pair, item.dim)
+            self._fail(item.shapes, item.dim)
         return True
 
-    def _annotated(self, dim: Any, path: str, axis: int) -> Any:
-        if not isinstance(dim, str) or self.origins.get(dim) == (path, axis):
+    def _equation(self, dim: str, size: object) -> SizeEquation | None:
+        """What `dim == size` asks of the unknown names, if everything else in it is an int."""
+        if type(size) is not int or not self._has_int_sizes(dim):
+            return None
+        remainder = self.value_of(dim)
+        if remainder is None:
+            return None
+        return SizeEquation(Polynomial.of(remainder), size)
+
+    def _has_int_sizes(self, dim: str) -> bool:
+        """Whether those names in `dim` that have a size have an int."""
+        return all(type(self.sizes[name]) is int for name in parse(dim).names & self.sizes.keys())
+
+    def _with_size(self, dim: Dim, path: str, axis: int) -> Dim:
+        """`dim` as the report shows it: `batch=32` if it got its size somewhere else."""
+        if not isinstance(dim, str) or self._origins.get(dim) == (path, axis):
             return dim
         if is_variadic(dim):
-            sizes = self.sizes.get(dim[1:])
-            is_own = sizes is None or self.origins.get(dim[1:]) == (path, axis)
-            return dim if is_own else f"{dim}={_normal(sizes)}"
+            name = dim.removeprefix("*")
+            if self.sizes.get(name) is None or self._origins.get(name) == (path, axis):
+                return dim
+            return f"{dim}={_normal_form(self.sizes[name])}"
         if parse(dim).names <= self.sizes.keys():
             return f"{dim}={self.value_of(dim)}"
-        return f"{dim}={self.unsolved[dim]}" if dim in self.unsolved else dim
+        if dim in self._unsolved:
+            return f"{dim}={self._unsolved[dim]}"
+        return dim
 
-    def _origin(self, name: str, path: str) -> str:
-        if name not in self.origins:
+    def _notes(self, shapes: ShapePair, blamed: set[str]) -> list[str]:
+        if shapes in self._no_solution_notes:
+            return [self._no_solution_notes[shapes]]
+        names = dim_names(blamed)
+        notes = []
+        for name in sorted(names | blamed):
+            if name in self.sizes or name in self._unsolved:
+                notes.append(self._origin_note(name, shapes.path))
+        if shapes in self._scale_notes:
+            notes.append(self._scale_notes[shapes])
+        if blamed and not notes:
+            notes.append(f"no size of {', '.join(sorted(names))} gives the shape found")
+        return notes
+
+    def _origin_note(self, name: str, path: str) -> str:
+        if name not in self._origins:
             return f"{name} was given in dims="
-        source, axis = self.origins[name]
-        return f"{name} was set by {'' if source == path else f'{source}, '}axis {axis}"
+        origin_path, axis = self._origins[name]
+        if origin_path == path:
+            return f"{name} was set by axis {axis}"
+        return f"{name} was set by {origin_path}, axis {axis}"
 
 
-def folded(shape: Any, at: int | None, rank: int) -> Any:
-    """`shape` with `rank` entries, the one `at` a variadic dim being a tuple, if it can be."""
-    if at is None:
+def fold_variadic(shape: FoundShape, variadic: int | None, rank: int) -> FoundShape | None:
+    """`shape` as `rank` entries, of which the one at `variadic` is a tuple of dims.
+
+    Against `[*batch, d]`, the shape `(2, 5, 3)` becomes `((2, 5), 3)`. The result is `None` if
+    `shape` has the wrong rank.
+    """
+    if variadic is None:
         return shape if len(shape) == rank else None
-    end = len(shape) - (rank - at - 1)
-    return None if end < at else (*shape[:at], tuple(shape[at:end]), *shape[end:])
+    end = len(shape) - (rank - variadic - 1)
+    if end < variadic:
+        return None
+    return (*shape[:variadic], tuple(shape[variadic:end]), *shape[end:])
 
 
-def _normal(size: Any) -> Any:
+def _stored_size(meta: TensorMeta, axis: int, size: int) -> int:
+    """The size that `axis` has in the meta's layout, if its logical size is `size`."""
+    return static(layout_of(meta).storage_shape((size,) * meta.ndim))[axis]
+
+
+def _normal_form(size: object) -> Dim | Shape:
     return as_shape(size) if isinstance(size, tuple) else as_dim(size)
 
 
-def _linked(equation: Equation, others: Iterable[Equation]) -> tuple[Equation, ...]:
-    """An equation, and those that share a name with it or with one of those."""
-    linked, names = {equation: None}, equation[0].names
-    while more := [x for x in others if x not in linked and not names.isdisjoint(x[0].names)]:
-        linked.update(dict.fromkeys(more))
-        names = names.union(*(polynomial.names for polynomial, _ in more))
-    return tuple(linked)
+def _linked(equation: SizeEquation, others: Iterable[SizeEquation]) -> tuple[SizeEquation, ...]:
+    """`equation`, and the others that share a name with it, directly or through one another."""
+    linked = [equation]
+    names = equation.expression.names
+    unlinked = list(others)
+    while True:
+        neighbours = [other for other in unlinked if names & other.expression.names]
+        if not neighbours:
+            return tuple(linked)
+        for neighbour in neighbours:
+            linked.append(neighbour)
+            unlinked.remove(neighbour)
+            names |= neighbour.expression.names
 
 
 @functools.lru_cache(maxsize=1024)
 def solve(polynomial: Polynomial, target: int) -> list[int] | None:
-    """Up to two sizes of the one name that give `target`, or `None` if that cannot be told."""
+    """Up to two sizes of the one name for which `polynomial` equals `target`.
+
+    This bisects, so it gives `None` for several names, or if the value may fall as the size grows.
+    """
     if len(polynomial.names) > 1 or not polynomial.never_falls:
         return None
 
-    def at(size: int) -> Any:
-        return polynomial.evaluate(dict.fromkeys(polynomial.names, size))
+    def value_at(size: int) -> int:
+        value: int = polynomial.evaluate(dict.fromkeys(polynomial.names, size))
+        return value
 
     low, high = 0, _LARGEST_SIZE
     while low < high:
         middle = (low + high) // 2
-        low, high = (middle + 1, high) if at(middle) < target else (low, middle)
-    return [size for size in (low, low + 1) if at(size) == target]
+        if value_at(middle) < target:
+            low = middle + 1
+        else:
+            high = middle
+    return [size for size in (low, low + 1) if value_at(size) == target]

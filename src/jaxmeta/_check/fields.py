@@ -1,165 +1,150 @@
 """Whether two tensors agree, in each field but the shape."""
 
-import functools
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, Sharding
 
 from .._meta.arrays import has_values, is_concrete, is_number, is_torch
-from .._meta.dtypes import DType, allows_explicit_x64, canonical_dtype, dtype_name, traits
+from .._meta.dtypes import DType, allows_explicit_x64, canonical_dtype, dtype_name, holds, traits
 from .._meta.layouts import blocks_of
-from .._meta.placement import (
-    format_sharding,
-    is_abstract,
-    is_offloaded,
-    memory_kind_of,
-    pending_sums,
-    splits_of,
-)
-from .._meta.quant import blocks_by_axis, same_values, stored_range
+from .._meta.placement import format_sharding
+from .._meta.quant import QuantParams, blocks_by_axis, same_values, stored_range
 from .._meta.tensor import TensorMeta
+from .shardings import same_placement, why_jit_tells_apart
+from .values.elements import Numbers
+
+
+class FieldDifference(NamedTuple):
+    """A field in which two tensors differ. The note, which may be empty, explains or advises."""
+
+    field: str
+    expected: object
+    found: object
+    note: str = ""
 
 
 def differences(
-    expected: TensorMeta, found: TensorMeta, values: tuple[Any, Any], *, strict: bool
-) -> Iterator[tuple[str, Any, Any, str]]:
-    """Each differing field, both its sides and a note. `values` are what the metas describe."""
+    expected: TensorMeta, found: TensorMeta, leaves: tuple[object, object], *, strict: bool
+) -> Iterator[FieldDifference]:
+    """Each field that differs. `leaves` are the arrays, numbers or metas that the metas are of."""
+    expected_leaf, found_leaf = leaves
     if expected.dtype is not None and expected.dtype is not found.dtype:
-        advice = _cast_advice(expected.dtype, found.dtype, values[1])
-        yield "dtype", expected.dtype, found.dtype, advice
+        advice = _cast_advice(expected.dtype, found.dtype, found_leaf)
+        yield FieldDifference("dtype", expected.dtype, found.dtype, advice)
+
     if strict and expected.weak_type != found.weak_type:
-        name = dtype_name((expected if expected.weak_type else found).dtype)
-        advice = f'a Python scalar is weakly typed; give it a dtype, as in jnp.asarray(x, "{name}")'
-        yield "weak_type", expected.weak_type, found.weak_type, advice
-    if (
-        strict
-        and len(kinds := [_kind_of(x) for x in values if has_values(x)]) == len({*kinds}) == 2
-    ):
-        yield "structure", *kinds, ""  # type: ignore[misc]
-    sharding = values[1].sharding if is_concrete(values[1]) else found.sharding
-    if strict and (reason := _why_placed_apart(*values)):
-        yield "sharding", expected.sharding, found.sharding, reason
-    elif expected.sharding is not None and sharding is not None:
-        is_traced = any(isinstance(value, jax.core.Tracer) for value in values)
-        if not same_placement(expected.sharding, sharding, is_traced):
-            reads_alike = format_sharding(expected.sharding) == format_sharding(sharding)
-            note = "on other devices, or in another order" if reads_alike else ""
-            yield "sharding", expected.sharding, sharding, note
-    if expected.layout != found.layout and _both_tell_layouts(expected, found, values):
-        yield "layout", expected.layout, found.layout, ""
-    if expected.quant and found.quant and not _same_quantization(expected, found):
-        reads_alike = repr(expected.quant) == repr(found.quant)
-        yield "quant", expected.quant, found.quant, "the values differ" if reads_alike else ""
+        weak = expected if expected.weak_type else found
+        advice = (
+            "a Python scalar is weakly typed; "
+            f'give it a dtype, as in jnp.asarray(x, "{dtype_name(weak.dtype)}")'
+        )
+        yield FieldDifference("weak_type", expected.weak_type, found.weak_type, advice)
+
+    if strict and has_values(expected_leaf) and has_values(found_leaf):
+        expected_kind, found_kind = _kind_of(expected_leaf), _kind_of(found_leaf)
+        if expected_kind != found_kind:
+            yield FieldDifference("structure", expected_kind, found_kind)
+
+    reason = why_jit_tells_apart(expected_leaf, found_leaf) if strict else None
+    if reason:
+        yield FieldDifference("sharding", expected.sharding, found.sharding, reason)
+    elif expected.sharding is not None:
+        # An uncommitted array's meta has no sharding, but the array does lie somewhere.
+        sharding = found_leaf.sharding if is_concrete(found_leaf) else found.sharding
+        is_traced = _is_tracer(expected_leaf) or _is_tracer(found_leaf)
+        if sharding is not None and not same_placement(expected.sharding, sharding, is_traced):
+            note = ""
+            if format_sharding(expected.sharding) == format_sharding(sharding):
+                note = "on other devices, or in another order"
+            yield FieldDifference("sharding", expected.sharding, sharding, note)
+
+    if expected.layout != found.layout and _both_state_layouts(expected, found, leaves):
+        yield FieldDifference("layout", expected.layout, found.layout)
+
+    if expected.quant and found.quant:
+        is_same = (
+            _scheme(expected, expected.quant) == _scheme(found, found.quant)
+            and _values_agree(expected.quant.scale, found.quant.scale)
+            and _values_agree(expected.quant.zero_point, found.quant.zero_point)
+        )
+        if not is_same:
+            note = "the values differ" if repr(expected.quant) == repr(found.quant) else ""
+            yield FieldDifference("quant", expected.quant, found.quant, note)
 
 
-def _both_tell_layouts(expected: TensorMeta, found: TensorMeta, values: tuple[Any, Any]) -> bool:
-    if blocks_of(expected.layout) or blocks_of(found.layout):
-        # A meta without blocks says that it has none, while an array is what they decode to.
-        return all(isinstance(value, TensorMeta) for value in values)
-    return bool(expected.layout and found.layout)
+def _is_tracer(leaf: object) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
 
 
-def _kind_of(array: Any) -> str:
+def _kind_of(array: object) -> str:
     return "a Ref" if isinstance(array, jax.Ref) else "an array"
 
 
-def _why_placed_apart(left: Any, right: Any) -> str | None:
-    """Why `jit` would trace or compile again for the places of two arrays that exist."""
-    if is_concrete(left) and is_concrete(right) and left.committed != right.committed:
-        return "jax.device_put places an array"
-    on_devices = [x for x in (left, right) if is_concrete(x)]
-    on_host = [
-        x for x in (left, right) if isinstance(x, np.ndarray | np.generic | int | float | complex)
-    ]
-    if not on_devices or len(on_devices + on_host) < 2:
-        return None
-    first, second = (jax.typeof(x) for x in (*on_devices, 0)[:2])
-    if first.sharding.mesh != second.sharding.mesh:
-        return (
-            "jax.device_put places an array"
-            if on_host
-            else "the meshes' axes or their types differ"
-        )
-    if on_host and is_offloaded(on_devices[0].sharding):
-        return "jax.device_put places an array"
-    if splits_of(first.sharding.spec) != splits_of(second.sharding.spec):
-        return "the splits along Explicit axes are part of an array's type"
-    return None
+def _both_state_layouts(
+    expected: TensorMeta, found: TensorMeta, leaves: tuple[object, object]
+) -> bool:
+    if blocks_of(expected.layout) or blocks_of(found.layout):
+        # GGUF's blocks are compared between metas, where no layout means no blocks. An array is
+        # what the blocks decode to, so it says nothing about them.
+        return all(isinstance(leaf, TensorMeta) for leaf in leaves)
+    return bool(expected.layout and found.layout)
 
 
-def _cast_advice(wanted: DType, found: DType, value: Any) -> str:
-    row, kind = traits(wanted), found and traits(found).kind
-    if row.kind == "key":
+def _cast_advice(expected: DType, found: DType | None, leaf: object) -> str:
+    """How to give `leaf` the expected dtype, or nothing if there is no safe way."""
+    target = traits(expected)
+    found_kind = None if found is None else traits(found).kind
+    if target.kind == "key":
         return "make keys with jax.random.key or jax.random.wrap_key_data"
-    if kind == "key":
-        return "jax.random.key_data gives a key's data" if row.name == "uint32" else ""
-    if {row.kind, kind} & {"string", "float0"} or (kind == "complex" and row.kind != kind):
+    if found_kind == "key":
+        return "jax.random.key_data gives a key's data" if target.name == "uint32" else ""
+    if target.kind in ("string", "float0") or found_kind in ("string", "float0"):
         return ""
-    if is_number(value):
-        return f"{value!r:.40} is beyond its least or greatest value" if kind == row.kind else ""
-    if is_torch(value):
-        exists = row.bits >= 8 and hasattr(sys.modules["torch"], row.name)
-        return f"cast it with .to(torch.{row.name})" if exists else ""
-    if isinstance(value, jax.Array):
-        if canonical_dtype(wanted) is not wanted and not allows_explicit_x64():
+    if found_kind == "complex" and target.kind != "complex":
+        return ""
+
+    astype = f'cast it with .astype("{target.name}")'
+    if is_number(leaf):
+        if found_kind == target.kind and not holds(expected, leaf):
+            return f"{leaf!r:.40} is outside the range of {target.name}"
+    elif is_torch(leaf):
+        if target.bits >= 8 and hasattr(sys.modules["torch"], target.name):
+            return f"cast it with .to(torch.{target.name})"
+    elif isinstance(leaf, jax.Array):
+        if canonical_dtype(expected) is not expected and not allows_explicit_x64():
             return "JAX narrows 64 bits; turn on jax_enable_x64, or use the metas' .canonical()"
-        return f'cast it with .astype("{row.name}")' if row.buildable else ""
-    # NumPy has no cast between some of ml_dtypes' types.
-    is_castable = isinstance(value, np.ndarray | np.generic) and np.can_cast(
-        found, wanted, "unsafe"
-    )
-    return f'cast it with .astype("{row.name}")' if is_castable else ""
+        if target.buildable:
+            return astype
+    elif isinstance(leaf, np.ndarray | np.generic) and found is not None:
+        # NumPy has no cast between some of ml_dtypes' types.
+        return astype if np.can_cast(found, expected, "unsafe") else ""
+    return ""
 
 
-@functools.lru_cache(maxsize=1024)
-def same_placement(left: Sharding, right: Sharding, is_traced: bool = False) -> bool:
-    if memory_kind_of(left) != memory_kind_of(right):
-        return False
-    if pending_sums(left) != pending_sums(right):
-        return False
-    named = [side for side in (left, right) if isinstance(side, NamedSharding)]
-    if not is_abstract(left) and not is_abstract(right):
-        return left.is_equivalent_to(right, max((len(side.spec) for side in named), default=0))
-    if left.num_devices != right.num_devices or len(named) < 2:
-        return left.num_devices == right.num_devices == 1
-    # A tracer does not know its splits along Auto axes, and has none along Manual ones.
-    unknown = {a for s in named if is_traced for a in (*s.mesh.auto_axes, *s.mesh.manual_axes)}
+class _QuantScheme(NamedTuple):
+    """How a tensor is quantized, apart from the values of its scales and zero points."""
 
-    def cuts(side: NamedSharding) -> Any:
-        sizes = side.mesh.shape
-        return splits_of(
-            tuple((axis, sizes[axis]) for axis in axes if sizes[axis] > 1 and axis not in unknown)
-            for axes in splits_of(side.spec)
-        )
-
-    return bool(cuts(named[0]) == cuts(named[1]))
+    block_by_axis: list[tuple[int, int]]
+    stored_range: tuple[float, float]
+    rounding: str
+    scale_dtype: DType | None
 
 
-def _same_quantization(expected: TensorMeta, found: TensorMeta) -> bool:
-    def scheme(meta: Any) -> tuple[Any, ...]:
-        quant = meta.quant
-        axes = blocks_by_axis(quant.axis, quant.block_size, len(meta.shape or ()))
-        limits = stored_range(meta.dtype, quant.bits, quant.narrow)
-        return list(axes.items()), limits, quant.rounding, quant.scale.dtype
+def _scheme(meta: TensorMeta, quant: QuantParams) -> _QuantScheme:
+    blocks = blocks_by_axis(quant.axis, quant.block_size, len(meta.shape or ()))
+    limits = stored_range(meta.dtype, quant.bits, quant.narrow)
+    return _QuantScheme(list(blocks.items()), limits, quant.rounding, quant.scale.dtype)
 
-    def agree(left: Any, right: Any) -> bool:
-        # Values that are only described may be any.
-        if isinstance(left, TensorMeta) or isinstance(right, TensorMeta):
-            return True
-        if isinstance(left, jax.core.Tracer) or isinstance(right, jax.core.Tracer):
-            return left is right
-        if () in (left.shape, right.shape):
-            return bool(np.all(np.asarray(left, np.float64) == np.asarray(right, np.float64)))
-        return same_values(left, right)
 
-    left: Any = expected.quant
-    right: Any = found.quant
-    return (
-        scheme(expected) == scheme(found)
-        and agree(left.scale, right.scale)
-        and agree(left.zero_point, right.zero_point)
-    )
+def _values_agree(left: Numbers | TensorMeta, right: Numbers | TensorMeta) -> bool:
+    """Whether two scales, or two zero points, agree. A meta agrees with any values."""
+    if isinstance(left, TensorMeta) or isinstance(right, TensorMeta):
+        return True
+    if _is_tracer(left) or _is_tracer(right):
+        return left is right
+    if left.shape == () or right.shape == ():
+        return bool(np.all(np.asarray(left, np.float64) == np.asarray(right, np.float64)))
+    return same_values(left, right)

@@ -1,34 +1,43 @@
-"""The quick way to see that arrays agree. It never says that they do not: the comparison does."""
+"""The fast path of `check`, which can only say that arrays agree with their metas.
+
+Whenever it is unsure, or something is wrong, it gives up, and a `Comparison` decides.
+"""
 
 import functools
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from .._meta.arrays import is_concrete, is_number
 from .._meta.containers import is_plainly_carried
-from .._meta.dtypes import BY_NAME
+from .._meta.dtypes import BY_NAME, DType
 from .._meta.errors import MetaError
-from .._meta.expressions import parse
+from .._meta.expressions import Polynomial, parse
 from .._meta.flat import FlatTree
 from .._meta.paths import join
 from .._meta.quant import scale_counts
-from .._meta.shapes import variadic_axis
+from .._meta.shapes import Dim, Shape, variadic_axis
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, flat_view
+from .._meta.types import PyTree, TreeDef
 from .._meta.value import is_value, per_value
-from .dims import DimSolver, folded
-from .fields import same_placement
-from .values.within import Groups, are_within, grouped, limits_of
+from .dims import DimSolver, fold_variadic
+from .shardings import same_placement
+from .values.elements import Numbers
+from .values.limits import LimitGroups, group_by_limits, limits_of
+from .values.within import are_within
 
 MAX_TREES = 128
 MAX_LEAVES = 4096
 
-Row: TypeAlias = tuple[Any, ...]
+# The dims of all of a tree's arrays, end to end: see `CheckPlan`. An entry is an int or one of
+# JAX's symbolic dims, whose class is private. The dims under a `...` or `*name` are one tuple.
+DimRow: TypeAlias = tuple[Any, ...]
 
 _flatten = jax.tree_util.default_registry.flatten
 _DTYPES = frozenset(BY_NAME.values())
@@ -37,170 +46,220 @@ _array_types: set[type] = {np.ndarray}
 
 
 class CheckPlan:
-    """Metas, laid out so that arrays of any sizes are held to them in one short loop.
+    """Metas, laid out once so that arrays of any sizes can be checked in one short loop.
 
-    All their dims are put in one row, behind the sizes that the metas state. Each dim must then
-    equal its origin in that row: a stated size, the first dim of its name, or itself.
+    Take metas of the shapes `[n, 3]` and `[n]`, and arrays of the shapes `[8, 3]` and `[8]`. The
+    arrays' *row* is `(0, 1, 3,  8, 3,  8)`: first the constant sizes, then each array's dims.
+    Each entry must equal an entry that is known beforehand. The 3 must equal the constant 3, and
+    the second `n` the first. So one `itemgetter` and one `==` check all the dims.
     """
 
     def __init__(self, flat: FlatTree) -> None:
-        self.flat, metas = flat, flat.metas
+        self.flat = flat
         self.names = flat.dim_names()
         self._structure = flat.structure
-        shapes = [(...,) if meta.shape is None else meta.storage_shape or () for meta in metas]
-        placed = list(zip(flat.positions, metas, strict=True))
-        self._tensors = [
-            (at, meta.dtype, len(shape), variadic_axis(shape))
-            for (at, meta), shape in zip(placed, shapes, strict=True)
-        ]
-        self._carried = [(i, x) for i, x in enumerate(flat.leaves) if type(x) is not TensorMeta]
-        self._placed = [(at, meta.sharding) for at, meta in placed if meta.sharding is not None]
-        self._weak_types = [(at, meta.weak_type) for at, meta in placed]
-        self._has_scale_counts = any(map(scale_counts, metas))
+        self._has_scale_counts = any(map(scale_counts, flat.metas))
 
-        dims = [dim for shape in shapes for dim in shape]
-        # With two at least, `itemgetter` gives a tuple.
-        self._stated = list({0, 1, *(dim for dim in dims if type(dim) is int)})
-        firsts: dict[Any, int] = {}
-        origins = (
-            at if dim is None or dim is ... else firsts.setdefault(_name(dim), at)
-            for at, dim in enumerate([*self._stated, *dims])
-        )
-        self._origins = operator.itemgetter(*origins)
-        texts = [(text, at) for text, at in firsts.items() if isinstance(text, str)]
-        self._named = [(text, at) for text, at in texts if text.isidentifier()]
-        self._computed = [(parse(text), at) for text, at in texts if not text.isidentifier()]
+        # Each of these starts with a leaf's position. Plain tuples unpack faster than named ones.
+        self._tensors: list[tuple[int, DType | None, int, int | None]] = []
+        self._shardings: list[tuple[int, Sharding]] = []
+        self._weak_types: list[tuple[int, bool]] = []
+        self._carried: list[tuple[int, object]] = []
+        dims: list[Dim] = []
+        for position, meta in zip(flat.positions, flat.metas, strict=True):
+            shape = _stored_shape(meta)
+            dims += shape
+            self._tensors.append((position, meta.dtype, len(shape), variadic_axis(shape)))
+            self._weak_types.append((position, meta.weak_type))
+            if meta.sharding is not None:
+                self._shardings.append((position, meta.sharding))
+        for position, leaf in enumerate(flat.leaves):
+            if type(leaf) is not TensorMeta:
+                self._carried.append((position, leaf))
 
-    def row_of(self, value: Any, strict: bool, values: bool = False) -> Row | None:
-        """The row of dims, if `value` plainly agrees in all else: with `values`, in those too."""
-        leaves, structure = _flatten(value)
+        # 0 and 1 are always there, since `itemgetter` gives a tuple only for two items or more.
+        self._constants = list({0, 1, *(dim for dim in dims if type(dim) is int)})
+        first_index: dict[int | str, int] = {}
+        must_equal = []
+        for index, dim in enumerate([*self._constants, *dims]):
+            if isinstance(dim, str):
+                must_equal.append(first_index.setdefault(dim.removeprefix("*"), index))
+            elif isinstance(dim, int):
+                must_equal.append(first_index.setdefault(dim, index))
+            else:
+                must_equal.append(index)
+        self._expected_row = operator.itemgetter(*must_equal)
+
+        self._name_indices: list[tuple[str, int]] = []
+        self._expression_indices: list[tuple[Polynomial, int]] = []
+        for dim, index in first_index.items():
+            if isinstance(dim, str) and dim.isidentifier():
+                self._name_indices.append((dim, index))
+            elif isinstance(dim, str):
+                self._expression_indices.append((parse(dim), index))
+
+    def row_of(self, tree: PyTree, strict: bool, values: bool = False) -> DimRow | None:
+        """The row of `tree`'s dims, or `None` unless everything but those dims surely agrees."""
+        leaves, structure = _flatten(tree)
         if structure != self._structure:
             return None
-        row = self._stated.copy()
-        for at, dtype, rank, variadic in self._tensors:
-            leaf = leaves[at]
+        row = self._constants.copy()
+        for position, dtype, rank, variadic in self._tensors:
+            leaf = leaves[position]
             if type(leaf) not in _array_types and not _are_arrays([leaf]):
                 return None
-            if leaf.dtype is not dtype and not _is_of(leaf, dtype):
+            if leaf.dtype is not dtype and not _dtype_agrees(dtype, leaf.dtype):
                 return None
-            shape = leaf.shape if variadic is None else folded(leaf.shape, variadic, rank) or ()
+            shape = leaf.shape
+            if variadic is not None:
+                shape = fold_variadic(shape, variadic, rank) or ()
             if len(shape) != rank:
                 return None
             row += shape
-        for at, own in self._carried:
-            if not _is_carried(leaves[at], own):
+        for position, carried in self._carried:
+            if not _carried_leaf_agrees(carried, leaves[position]):
                 return None
-        for at, sharding in self._placed:
-            leaf = leaves[at]
-            if type(leaf) is not np.ndarray and not (
-                is_concrete(leaf)
-                and (leaf.sharding is sharding or same_placement(sharding, leaf.sharding))
-            ):
+        for position, sharding in self._shardings:
+            leaf = leaves[position]
+            if type(leaf) is np.ndarray:
+                continue
+            if not is_concrete(leaf):
                 return None
-        for at, is_weak in self._weak_types if strict else ():
-            if getattr(leaves[at], "weak_type", False) != is_weak:
+            if leaf.sharding is not sharding and not same_placement(sharding, leaf.sharding):
                 return None
-        return None if values and not self._has_good_values(leaves) else tuple(row)
+        if strict:
+            for position, is_weak in self._weak_types:
+                if getattr(leaves[position], "weak_type", False) != is_weak:
+                    return None
+        if values and not self._has_good_values(leaves):
+            return None
+        return tuple(row)
 
-    def sizes_in(self, row: Row, given: Mapping[str, Any] | None) -> dict[str, Any] | None:
-        """The sizes of the names, with the `given` ones, if the dims plainly agree."""
-        if self._origins(row) != row or self._has_scale_counts:
+    def sizes_in(self, row: DimRow, given: Mapping[str, object] | None) -> dict[str, object] | None:
+        """Each name's size, the `given` ones included, or `None` unless the dims surely agree."""
+        if self._expected_row(row) != row or self._has_scale_counts:
             return None
         sizes = {**given} if given else {}
-        for name, at in self._named:
-            if sizes.setdefault(name, row[at]) != row[at]:
+        for name, index in self._name_indices:
+            if sizes.setdefault(name, row[index]) != row[index]:
                 return None
-        for polynomial, at in self._computed:
-            if any(type(sizes.get(name)) is not int for name in polynomial.names):
-                return None
+        for expression, index in self._expression_indices:
+            known = {}
+            for name in expression.names:
+                size = sizes.get(name)
+                if type(size) is not int:
+                    return None
+                known[name] = size
             try:
-                if polynomial.evaluate(sizes) != row[at]:
+                if expression.evaluate(known) != row[index]:
                     return None
             except MetaError:  # a division by zero
                 return None
         return sizes
 
-    def match(self, row: Row, dims: DimSolver, prefix: str = "") -> None:
-        """Has `dims` solve what `sizes_in` cannot, and word what is wrong."""
-        rest, flat = iter(row[len(self._stated) :]), self.flat
-        for path, meta, (*_, rank, at) in zip(flat.paths, flat.metas, self._tensors, strict=True):
-            shape = tuple(itertools.islice(rest, rank))
-            shape = shape if at is None else (*shape[:at], *shape[at], *shape[at + 1 :])
-            dims.match_meta(join(prefix, path), meta, shape)
+    def match_shapes(self, row: DimRow, solver: DimSolver, prefix: str = "") -> None:
+        """Gives each array's shape to `solver`, which decides what `sizes_in` could not."""
+        dims = iter(row[len(self._constants) :])
+        for path, meta, tensor in zip(self.flat.paths, self.flat.metas, self._tensors, strict=True):
+            _, _, rank, variadic = tensor
+            shape = tuple(itertools.islice(dims, rank))
+            if variadic is not None:
+                shape = (*shape[:variadic], *shape[variadic], *shape[variadic + 1 :])
+            solver.match_meta(join(prefix, path), meta, shape)
 
-    def _has_good_values(self, leaves: list[Any]) -> bool:
+    def _has_good_values(self, leaves: Sequence[Numbers]) -> bool:
         try:
             return self._limits is not None and are_within(self._limits, leaves)
-        except (MetaError, RuntimeError):  # The comparison names the array that was deleted.
+        except (MetaError, RuntimeError):
+            # An array was deleted, for example. The comparison meets that too, and gives its path.
             return False
 
     @functools.cached_property
-    def _limits(self) -> Groups | None:
+    def _limits(self) -> LimitGroups | None:
+        """`None` if a meta leaves its dtype open, since the limits depend on the dtype."""
         if any(meta.dtype is None for meta in self.flat.metas):
             return None
-        return grouped(zip(self.flat.positions, map(limits_of, self.flat.metas), strict=True))
+        limits = map(limits_of, self.flat.metas)
+        return group_by_limits(zip(self.flat.positions, limits, strict=True))
 
 
-def _is_of(array: Any, dtype: Any) -> bool:
-    """Whether the dtype is another object that is the same, or the metas leave it open."""
-    return array.dtype in _DTYPES if dtype is None else bool(dtype == array.dtype)
+def _stored_shape(meta: TensorMeta) -> Shape:
+    if meta.shape is None:
+        return (...,)
+    return meta.storage_shape or ()
 
 
-def _name(dim: Any) -> Any:
-    return dim.removeprefix("*") if isinstance(dim, str) else dim
+def _dtype_agrees(expected: DType | None, found: DType) -> bool:
+    if expected is None:
+        return found in _DTYPES
+    return bool(expected == found)
 
 
-def _is_carried(leaf: Any, own: Any) -> bool:
-    # A number stands for a tensor, which agrees with the carried one if it is that one.
-    return is_plainly_carried(leaf) or (is_number(leaf) and type(leaf) is type(own) and leaf == own)
+def _carried_leaf_agrees(expected: object, found: object) -> bool:
+    """Whether `found` may stand where the metas carry `expected`, which is no tensor."""
+    if is_plainly_carried(found):
+        return True
+    # A Python number counts as a tensor, so it is only sure to agree with the very same number.
+    return is_number(found) and type(found) is type(expected) and found == expected
 
 
-def _are_arrays(leaves: Sequence[Any]) -> bool:
+def _are_arrays(leaves: Sequence[object]) -> bool:
     if _array_types.issuperset(map(type, leaves)):
         return True
-    for leaf in dict(zip(map(type, leaves), leaves, strict=True)).values():
-        if not isinstance(leaf, jax.Array | np.number | np.bool_) and type(leaf) is not np.ndarray:
+    one_of_each_type = dict(zip(map(type, leaves), leaves, strict=True))
+    for leaf_type, leaf in one_of_each_type.items():
+        if not isinstance(leaf, jax.Array | np.number | np.bool_) and leaf_type is not np.ndarray:
             return False
-        _array_types.add(type(leaf))
+        _array_types.add(leaf_type)
     return True
 
 
+class UnplannedTree(NamedTuple):
+    """A flattened tree that no plan is kept for, most often because it holds arrays."""
+
+    leaves: list[Any]
+    structure: TreeDef
+
+    def agrees_with(self, tree: PyTree) -> bool:
+        """Whether both trees hold only arrays, which surely agree, weak types aside."""
+        leaves, structure = _flatten(tree)
+        all_leaves = self.leaves + leaves
+        if self.structure != structure or not _are_arrays(all_leaves):
+            return False
+        for leaf_type in set(map(type, all_leaves)):
+            if issubclass(leaf_type, jax.core.Tracer):
+                return False
+        for expected, found in zip(self.leaves, leaves, strict=True):
+            dtype = expected.dtype
+            if (dtype is not found.dtype and dtype != found.dtype) or expected.shape != found.shape:
+                return False
+            if type(expected) is np.ndarray or isinstance(expected, np.generic):
+                if dtype not in _DTYPES:
+                    return False
+            elif expected.committed and expected.sharding != getattr(found, "sharding", None):
+                return False
+        return True
+
+
 @per_value
-def _plan_of_value(metas: TensorMeta | TreeMeta) -> CheckPlan:
+def plan_of_value(metas: TensorMeta | TreeMeta) -> CheckPlan:
     return CheckPlan(flat_view(metas))
 
 
 @functools.lru_cache(maxsize=MAX_TREES)
-def _plan_of_leaves(structure: Any, *metas: TensorMeta) -> CheckPlan:
+def _plan_of_leaves(structure: TreeDef, *metas: TensorMeta) -> CheckPlan:
     return CheckPlan(flat_view(structure.unflatten(metas)))
 
 
-def plan_of(metas: Any) -> CheckPlan | None:
-    """The pattern of a meta, or of a container of them, which is found again by its content."""
+def plan_of(metas: PyTree) -> CheckPlan | UnplannedTree:
+    """The plan of a meta, or of a container of metas, which is found again by its content."""
     if type(metas) is TreeMeta or type(metas) is TensorMeta:
-        return _plan_of_value(metas)
+        return plan_of_value(metas)
     leaves, structure = _flatten(metas, is_value)
+    if not 0 < len(leaves) <= MAX_LEAVES:
+        return UnplannedTree(leaves, structure)
     for leaf in leaves:
-        # A scale may be large or traced, so it is not to be kept.
+        # A scale may be large or traced, so the cache must not keep it.
         if type(leaf) is not TensorMeta or leaf.quant is not None:
-            return None
-    return _plan_of_leaves(structure, *leaves) if 0 < len(leaves) <= MAX_LEAVES else None
-
-
-def are_alike(expected: Any, found: Any) -> bool:
-    """Whether two trees of arrays plainly agree, weak types aside."""
-    (ours, structure), (theirs, other) = _flatten(expected, is_value), _flatten(found)
-    if structure != other or not _are_arrays(ours + theirs):
-        return False
-    if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, ours + theirs))):
-        return False
-    for a, b in zip(ours, theirs, strict=True):
-        dtype = a.dtype
-        if (dtype is not b.dtype and dtype != b.dtype) or a.shape != b.shape:
-            return False
-        if type(a) is np.ndarray or isinstance(a, np.generic):
-            if dtype not in _DTYPES:
-                return False
-        elif a.committed and a.sharding != getattr(b, "sharding", None):
-            return False
-    return True
+            return UnplannedTree(leaves, structure)
+    return _plan_of_leaves(structure, *leaves)

@@ -2,7 +2,7 @@
 
 import collections
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from .._meta.dtypes import dtype_name, unpickled_dtype
@@ -24,7 +24,6 @@ FIELDS = (
     "rule",
     "values",
 )
-_FORMATS: dict[str, Any] = {"shape": format_shape, "dtype": dtype_name, "sharding": format_sharding}
 _LINES_SHOWN = 20
 _FOLDED_LINES_SHOWN = 100
 _WIDEST_ALIGNED_PATH = 60
@@ -49,11 +48,18 @@ class Mismatch(NamedTuple):
     found: Any
 
     def __str__(self) -> str:
-        return f"{_place(self.path)}  {self.field}  {contrast(self)}"
+        return f"{_shown_path(self.path)}  {self.field}  {contrast(self)}"
+
+
+class ExplainedMismatch(NamedTuple):
+    """A mismatch, and the text of its line in a report. If that is empty, `contrast` gives it."""
+
+    mismatch: Mismatch
+    text: str
 
 
 def contrast(mismatch: Mismatch, note: str = "") -> str:
-    """Both sides in words."""
+    """Both sides in words, as in `expected int32, found int64   (note)`."""
     _, field, expected, found = mismatch
     if field == "missing":
         text = f"expected {altered(expected, name=None)}"
@@ -61,13 +67,18 @@ def contrast(mismatch: Mismatch, note: str = "") -> str:
         text = f"found {altered(found, name=None)}"
     elif field == "rule":
         text = f"{expected!r} matches nothing"
+    elif field == "shape":
+        text = f"expected {format_shape(expected)}, found {format_shape(found)}"
+    elif field == "dtype":
+        text = f"expected {dtype_name(expected)}, found {dtype_name(found)}"
+    elif field == "sharding":
+        text = f"expected {format_sharding(expected)}, found {format_sharding(found)}"
     else:
-        show = _FORMATS.get(field, str)
-        text = f"expected {show(expected)}, found {show(found)}"
+        text = f"expected {expected!s}, found {found!s}"
     return f"{text}   ({note})" if note else text
 
 
-def _place(path: str) -> str:
+def _shown_path(path: str) -> str:
     return printable(path) or "(root)"
 
 
@@ -81,88 +92,123 @@ class Diff(tuple[Mismatch, ...]):
     ['missing', 'extra']
     """
 
-    # Stored pickles set these two by name.
+    # The constructor's signature is public, so the functions below this class fill these in.
+    # Stored pickles set them by name.
+    # How many tensors were compared.
     _total: int = 0
+    # The text of a mismatch's line, by the mismatch's index, where it is not the usual one.
     _wordings: Mapping[int, str] = types.MappingProxyType({})
-    # Each line's place, field and words, if it may stand for several mismatches.
+    # If several mismatches are folded into one line: the path, field and text of every line.
     _lines: Sequence[tuple[str, str, str]] = ()
     _footnotes: Sequence[str] = ()
 
     def __new__(cls, mismatches: Iterable[Mismatch] = (), /) -> Self:
         return super().__new__(cls, mismatches)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Devices cannot be pickled, and an error must be able to leave a worker process.
-        wordings = {i: self._wordings.get(i) or contrast(m) for i, m in enumerate(self)}
-        mismatches = [
-            m._replace(expected=portable(m.expected), found=portable(m.found))
-            if m.field == "sharding"
-            else m
-            for m in self
-        ]
+    def __reduce__(self) -> tuple[object, ...]:
+        # An error must be able to leave a worker process, but devices cannot be pickled. So each
+        # text is written now, and a sharding then loses its devices.
+        wordings = {}
+        mismatches = []
+        for index, mismatch in enumerate(self):
+            wordings[index] = self._text(index)
+            if mismatch.field == "sharding":
+                expected, found = portable(mismatch.expected), portable(mismatch.found)
+                mismatch = mismatch._replace(expected=expected, found=found)
+            mismatches.append(mismatch)
         return Diff, (mismatches,), vars(self) | {"_wordings": wordings}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         for mismatch in self:
-            for side in mismatch[2:] if mismatch.field == "dtype" else ():
-                unpickled_dtype(side)
+            if mismatch.field == "dtype":
+                # This undoes what unpickling may have done to a dtype of ml_dtypes.
+                unpickled_dtype(mismatch.expected)
+                unpickled_dtype(mismatch.found)
 
     def __repr__(self) -> str:
         return self._format(_FOLDED_LINES_SHOWN if self._lines else _LINES_SHOWN)
 
+    def _text(self, index: int) -> str:
+        return self._wordings.get(index) or contrast(self[index])
+
     def _format(self, limit: int | None) -> str:
         if not self:
             return "no differences"
-        shown = self._lines[:limit] or [
-            (mismatch.path, mismatch.field, self._wordings.get(index) or contrast(mismatch))
-            for index, mismatch in enumerate(self[:limit])
-        ]
-        path_width = min(max(len(_place(path)) for path, _, _ in shown), _WIDEST_ALIGNED_PATH)
-        field_width = max(len(field) for _, field, _ in shown)
-        lines = [self._headline()]
-        for path, field, wording in shown:
-            lines.append(
-                f"{_place(path):{path_width}}  {field:{field_width}}  {printable(wording)}"
-            )
-        if rest := collections.Counter(line[1] for line in (self._lines or self)[len(shown) :]):
-            counts = ", ".join(f"{count:,} {field}" for field, count in rest.most_common())
-            lines.append(f"... and {rest.total():,} more: {counts}")
-        return "\n  ".join([*lines, *map(printable, self._footnotes)])
+        if self._lines:
+            shown = list(self._lines[:limit])
+            hidden_fields = [field for _, field, _ in self._lines[len(shown) :]]
+        else:
+            shown = []
+            for index, mismatch in enumerate(self[:limit]):
+                shown.append((mismatch.path, mismatch.field, self._text(index)))
+            hidden_fields = [mismatch.field for mismatch in self[len(shown) :]]
+
+        lines = [self._headline(), *_aligned(shown)]
+        if hidden_fields:
+            counts = collections.Counter(hidden_fields).most_common()
+            listing = ", ".join(f"{count:,} {field}" for field, count in counts)
+            lines.append(f"... and {len(hidden_fields):,} more: {listing}")
+        lines.extend(map(printable, self._footnotes))
+        return "\n  ".join(lines)
 
     def _headline(self) -> str:
-        count = len({x.path for x in self if x.field not in ("structure", "rule")})
-        if not count:
-            return f"the {'rules' if self[0].field == 'rule' else 'containers'} do not match"
-        if self._total <= 1 and count == 1:
+        paths = set()
+        for mismatch in self:
+            if mismatch.field not in ("structure", "rule"):
+                paths.add(mismatch.path)
+        count = len(paths)
+        if count == 0 and self[0].field == "rule":
+            return "the rules do not match"
+        if count == 0:
+            return "the containers do not match"
+        if count == 1 and self._total <= 1:
             return "the tensor does not match"
         verb = "does" if count == 1 else "do"
         return f"{count:,} of {max(self._total, count):,} tensors {verb} not match"
 
 
-def worded_diff(found: Sequence[tuple[Mismatch, str]], total: int) -> Diff:
-    """The `Diff` of a comparison of `total` tensors. A mismatch with no words gets the usual."""
-    diff = Diff(mismatch for mismatch, _ in found)
+def _aligned(lines: Sequence[tuple[str, str, str]]) -> Iterator[str]:
+    """Lines of a path, a field and a text, in columns."""
+    path_width = field_width = 0
+    for path, field, _ in lines:
+        path_width = max(path_width, len(_shown_path(path)))
+        field_width = max(field_width, len(field))
+    path_width = min(path_width, _WIDEST_ALIGNED_PATH)
+    for path, field, text in lines:
+        yield f"{_shown_path(path):{path_width}}  {field:{field_width}}  {printable(text)}"
+
+
+def explained_diff(explained: Sequence[ExplainedMismatch], total: int) -> Diff:
+    """The `Diff` of a comparison of `total` tensors."""
+    wordings = {}
+    for index, (_, text) in enumerate(explained):
+        if text:
+            wordings[index] = text
+    diff = Diff(mismatch for mismatch, _ in explained)
     diff._total = total
-    diff._wordings = {index: text for index, (_, text) in enumerate(found) if text}
+    diff._wordings = wordings
     return diff
 
 
 def folded_diff(
     mismatches: Iterable[Mismatch], lines: Sequence[tuple[str, str, str]], total: int
 ) -> Diff:
-    """A `Diff` that prints as these lines, each a place, a field and words."""
+    """A `Diff` that prints as these lines, each a path, a field and a text."""
     diff = Diff(mismatches)
-    diff._total, diff._lines = total, lines
+    diff._total = total
+    diff._lines = lines
     return diff
 
 
 def with_idle(diff: Diff, renames: Iterable[str], globs: Iterable[str]) -> Diff:
-    """`diff`, whose report names the options that did nothing, as one may have a typo."""
-    diff._footnotes = [
-        *(f"rename has {key!r}, which matches no path of the found side" for key in renames),
-        *(f"skip has {glob!r}, which matches no whole path" for glob in sorted(globs)),
-    ]
+    """`diff`, with a footnote on each rename and glob that matched nothing and may be a typo."""
+    footnotes = []
+    for key in renames:
+        footnotes.append(f"rename has {key!r}, which matches no path of the found side")
+    for glob in sorted(globs):
+        footnotes.append(f"skip has {glob!r}, which matches no whole path")
+    diff._footnotes = footnotes
     return diff
 
 

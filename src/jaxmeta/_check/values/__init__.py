@@ -1,1 +1,1 @@
-"""`values=True`: the numbers, looked at where they are."""
+"""`values=True`: checking the numbers, on the devices that hold them."""

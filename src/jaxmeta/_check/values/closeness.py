@@ -4,18 +4,20 @@ import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from ..._meta.dtypes import as_dtype, canonical_dtype, traits
 from ..._meta.errors import MetaError, locating
 from ..._meta.settings import own_settings
-from ..report import Mismatch
-from .finding import computable, count_of, first_of, format_index, numbers_of
+from ..report import ExplainedMismatch, Mismatch
+from .elements import Integer, Numbers, computable, count_true, first_true, format_index, numbers_of
 
 
 class Tolerance(NamedTuple):
@@ -24,139 +26,223 @@ class Tolerance(NamedTuple):
 
 
 class LargestError(NamedTuple):
-    """The largest difference of one kind, where it is, and both values there."""
+    """The largest absolute or relative error: its size, its index, and both values there."""
 
-    size: Any
-    place: list[Any]
-    values: list[Any]
+    size: Numbers
+    place: Sequence[Integer]
+    values: Sequence[Numbers]
 
 
 class ValueDifference(NamedTuple):
-    """How many elements differ, and the worst of them."""
+    """How many elements of two arrays of numbers differ, and which differ most."""
 
-    elements: Any
+    elements: Integer
     absolute: LargestError
     relative: LargestError
 
 
-def as_tolerance(rtol: Any, atol: Any) -> Tolerance:
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} is a number, found {value!r}")
-        if not 0 <= float(value) < math.inf:
-            raise MetaError(f"{name} is finite and not negative, found {value}")
-    return Tolerance(float(rtol), float(atol))
+class _TextDifference(NamedTuple):
+    """How many elements of two arrays of strings differ, and the first that does."""
+
+    elements: Integer
+    place: Sequence[Integer]
+    expected: str
+    found: str
+
+
+def as_tolerance(rtol: object, atol: object) -> Tolerance:
+    return Tolerance(_as_allowance("rtol", rtol), _as_allowance("atol", atol))
+
+
+def _as_allowance(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is a number, found {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise MetaError(f"{name} is finite and not negative, found {value}")
+    return float(value)
 
 
 def difference_between(
-    xp: Any, tolerance: Tolerance, expected: Any, found: Any
+    xp: ModuleType, tolerance: Tolerance, expected: Numbers, found: Numbers
 ) -> ValueDifference | None:
-    """On the host, `None` if there is none."""
-    kinds = {traits(as_dtype(x)).kind for x in (expected, found)}
-    a, b = (x.astype(computable(as_dtype(x))) for x in (expected, found))
+    """With NumPy, `None` if nothing differs. Under `jit`, a difference of 0 elements says that."""
+    kinds = {traits(as_dtype(expected)).kind, traits(as_dtype(found)).kind}
+    expected = expected.astype(computable(as_dtype(expected)))
+    found = found.astype(computable(as_dtype(found)))
     if kinds <= {"bool", "int"}:
-        differs, distance = _between_integers(xp, a, b)
+        differs, distance = _compare_integers(xp, expected, found)
     else:
-        is_wide = any(x.dtype.itemsize > (8 if x.dtype.kind == "c" else 4) for x in (a, b))
-        working = (("float32", "float64"), ("complex64", "complex128"))["complex" in kinds][is_wide]
-        a, b = a.astype(working), b.astype(working)
-        distance = abs(a - b)
-        differs = (a != b) & ((a == a) | (b == b))
-        if any(tolerance):
-            is_close = distance <= tolerance.atol + tolerance.rtol * abs(a)
-            differs &= ~(is_close & xp.isfinite(distance))
+        working = _common_inexact_dtype(expected, found, is_complex="complex" in kinds)
+        expected, found = expected.astype(working), found.astype(working)
+        differs, distance = _compare_floats(xp, tolerance, expected, found)
     if xp is np and not differs.any():
         return None
 
-    def worst(sizes: Any) -> LargestError:
-        sizes = xp.where(differs, xp.where(xp.isnan(sizes), math.inf, sizes), -1)
-        largest = sizes.max()
-        return LargestError(largest, *first_of(xp, sizes == largest, a, b))
+    def largest(errors: Numbers) -> LargestError:
+        # A NaN counts as the largest error, and an element that agrees as less than any.
+        errors = xp.where(differs, xp.where(xp.isnan(errors), math.inf, errors), -1)
+        size = errors.max()
+        place, values = first_true(xp, errors == size, expected, found)
+        return LargestError(size, place, values)
 
-    magnitude = abs(a if a.dtype.kind in "fc" else a.astype(distance.dtype))
-    return ValueDifference(count_of(xp, differs), worst(distance), worst(distance / magnitude))
+    if expected.dtype.kind in "fc":
+        magnitude = xp.abs(expected)
+    else:
+        magnitude = xp.abs(expected.astype(distance.dtype))
+    return ValueDifference(
+        count_true(xp, differs), largest(distance), largest(distance / magnitude)
+    )
 
 
-def _between_integers(xp: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    """Where they differ, exactly, and by about how much."""
-    width = max(a.itemsize, b.itemsize)
+_difference_compiled = jax.jit(functools.partial(difference_between, jnp), static_argnums=0)
+
+
+def _common_inexact_dtype(left: Numbers, right: Numbers, *, is_complex: bool) -> str:
+    is_wide = False
+    for dtype in (left.dtype, right.dtype):
+        single_precision_bytes = 8 if dtype.kind == "c" else 4
+        is_wide |= dtype.itemsize > single_precision_bytes
+    if is_complex:
+        return "complex128" if is_wide else "complex64"
+    return "float64" if is_wide else "float32"
+
+
+def _compare_floats(
+    xp: ModuleType, tolerance: Tolerance, expected: Numbers, found: Numbers
+) -> tuple[Numbers, Numbers]:
+    """A mask of the elements that differ by more than the tolerance, and all the distances."""
+    distance = xp.abs(expected - found)
+    # Only a NaN is unequal to itself, and two NaNs agree.
+    differs = (expected != found) & ((expected == expected) | (found == found))
+    if any(tolerance):
+        is_close = distance <= tolerance.atol + tolerance.rtol * xp.abs(expected)
+        differs &= ~(is_close & xp.isfinite(distance))
+    return differs, distance
+
+
+def _compare_integers(xp: ModuleType, expected: Numbers, found: Numbers) -> tuple[Numbers, Numbers]:
+    """An exact mask of the elements that differ, and their distances as floats."""
+    width = max(expected.itemsize, found.itemsize)
     real = "float64" if xp is np or width == 8 else "float32"
-    # As bits, which wrap, since no signed type holds both, or the difference.
-    bits_a, bits_b = (x.astype(f"{x.dtype.kind}{width}").astype(f"u{width}") for x in (a, b))
-    is_across = (a < 0) != (b < 0)
-    near = (xp.maximum(bits_a, bits_b) - xp.minimum(bits_a, bits_b)).astype(real)
-    return is_across | (bits_a != bits_b), xp.where(
-        is_across, abs(a.astype(real) - b.astype(real)), near
-    )
-
-
-_gap_compiled = jax.jit(functools.partial(difference_between, jnp), static_argnums=0)
-
-
-def gaps(
-    pairs: Sequence[tuple[str, Any, Any]], tolerance: Tolerance
-) -> Iterator[tuple[Mismatch, str]]:
-    """For each path and two arrays of one shape, the mismatch and its words, if they differ."""
-    found = []
-    for path, *values in pairs:
-        with locating(path):
-            found.append(_start(tolerance, *map(numbers_of, values)))
-    for (path, *_), (gap, size) in zip(pairs, jax.device_get(found), strict=True):
-        if gap is not None and gap.elements:
-            yield report_difference(path, gap, size)
-
-
-def _start(tolerance: Tolerance, *arrays: Any) -> tuple[ValueDifference | None, int]:
-    kinds = [traits(as_dtype(x)).kind for x in arrays]
-    a, b = (
-        jax.random.key_data(x) if kind == "key" else x
-        for x, kind in zip(arrays, kinds, strict=True)
-    )
-    if a.shape != b.shape or not a.size or "float0" in kinds:
-        return None, 0
-    if "string" in kinds:
-        return _between_texts(a, b) if kinds[0] == kinds[1] else None, a.size
-    on_devices = [x for x in (b, a) if isinstance(x, jax.Array)]
-    if not on_devices:
-        with np.errstate(all="ignore"):
-            return difference_between(np, tolerance, a, b), a.size
-    is_wide = any(canonical_dtype(as_dtype(x)) is not as_dtype(x) for x in (a, b))
-    # The side that is spread over more devices stays, and the other goes to it.
-    home = max(on_devices, key=lambda x: (x.sharding.num_devices, x.committed)).sharding
-    with own_settings(), jax.enable_x64(True) if is_wide else contextlib.nullcontext():
-        a, b = (
-            x if getattr(x, "sharding", None) == home else jax.device_put(x, home) for x in (a, b)
-        )
-        return _gap_compiled(tolerance, a, b), a.size
-
-
-def _between_texts(a: Any, b: Any) -> ValueDifference:
-    differs = np.asarray(a != b)
-    first = LargestError(None, *first_of(np, differs, a, b))
-    return ValueDifference(count_of(np, differs), first, first)
+    # No type holds both an int64 and a uint64, or every difference of two int64s. Between numbers
+    # of one sign, the difference of their bits as unsigned integers is exact.
+    expected_bits = expected.astype(f"{expected.dtype.kind}{width}").astype(f"u{width}")
+    found_bits = found.astype(f"{found.dtype.kind}{width}").astype(f"u{width}")
+    of_bits = xp.maximum(expected_bits, found_bits) - xp.minimum(expected_bits, found_bits)
+    of_floats = abs(expected.astype(real) - found.astype(real))
+    signs_differ = (expected < 0) != (found < 0)
+    differs = signs_differ | (expected_bits != found_bits)
+    return differs, xp.where(signs_differ, of_floats, of_bits.astype(real))
 
 
 def merge_differences(
     first: ValueDifference | None, second: ValueDifference | None
 ) -> ValueDifference | None:
+    """The difference of a tensor, from those of two parts of it."""
     if first is None or second is None:
         return first or second
-    worst = (max(pair, key=lambda x: x.size) for pair in zip(first[1:], second[1:], strict=True))
-    return ValueDifference(first.elements + second.elements, *worst)
+    return ValueDifference(
+        first.elements + second.elements,
+        _larger(first.absolute, second.absolute),
+        _larger(first.relative, second.relative),
+    )
 
 
-def report_difference(path: str, gap: ValueDifference, size: int) -> tuple[Mismatch, str]:
-    worst = gap.absolute
-    a, b = (np.asarray(value)[()] for value in worst.values)
-    text = f"{int(gap.elements):,} of {size:,} differ: "
-    if worst.size is None:
-        text += f"first{format_index(worst.place)}, expected {str(a)!r:.80}, found {str(b)!r:.80}"
+def _larger(first: LargestError, second: LargestError) -> LargestError:
+    return second if second.size > first.size else first
+
+
+def array_mismatches(
+    pairs: Sequence[tuple[str, object, object]], tolerance: Tolerance
+) -> list[ExplainedMismatch]:
+    """Takes paths with expected and found arrays, and gives a mismatch for each pair that differs.
+
+    All comparisons are started first, so that there is one wait for the devices.
+    """
+    started = []
+    sizes = []
+    for path, expected_leaf, found_leaf in pairs:
+        with locating(path):
+            expected, found = _comparable(expected_leaf), _comparable(found_leaf)
+            started.append(_start_comparing(tolerance, expected, found))
+        sizes.append(expected.size)
+    mismatches = []
+    for (path, _, _), difference, size in zip(pairs, jax.device_get(started), sizes, strict=True):
+        if difference is None or not difference.elements:
+            continue
+        if isinstance(difference, _TextDifference):
+            mismatches.append(_report_text_difference(path, difference, size))
+        else:
+            mismatches.append(report_difference(path, difference, size))
+    return mismatches
+
+
+def _comparable(leaf: object) -> Numbers:
+    array = numbers_of(leaf)
+    if traits(as_dtype(array)).kind == "key":
+        return jax.random.key_data(array)
+    return array
+
+
+def _start_comparing(
+    tolerance: Tolerance, expected: Numbers, found: Numbers
+) -> ValueDifference | _TextDifference | None:
+    """The difference, which devices may still be computing, or `None` if there can be none."""
+    dtypes = as_dtype(expected), as_dtype(found)
+    kinds = {traits(dtype).kind for dtype in dtypes}
+    if expected.shape != found.shape or not expected.size or "float0" in kinds:
+        return None
+    if kinds == {"string"}:
+        differs = np.asarray(expected != found)
+        place, (expected_text, found_text) = first_true(np, differs, expected, found)
+        return _TextDifference(count_true(np, differs), place, str(expected_text), str(found_text))
+    if "string" in kinds:
+        return None
+
+    on_devices = [array for array in (found, expected) if isinstance(array, jax.Array)]
+    if not on_devices:
+        with np.errstate(all="ignore"):
+            return difference_between(np, tolerance, expected, found)
+    # The array that is spread over more devices stays where it is, and the other is moved to it.
+    staying = max(on_devices, key=lambda array: (array.sharding.num_devices, array.committed))
+    needs_x64 = any(canonical_dtype(dtype) is not dtype for dtype in dtypes)
+    with own_settings(), jax.enable_x64(True) if needs_x64 else contextlib.nullcontext():
+        difference: ValueDifference = _difference_compiled(
+            tolerance, _moved(expected, staying.sharding), _moved(found, staying.sharding)
+        )
+    return difference
+
+
+def _moved(array: Numbers, sharding: Sharding) -> jax.Array:
+    if isinstance(array, jax.Array) and array.sharding == sharding:
+        return array
+    moved: jax.Array = jax.device_put(array, sharding)
+    return moved
+
+
+def report_difference(path: str, difference: ValueDifference, size: int) -> ExplainedMismatch:
+    """The mismatch of two arrays of `size` elements."""
+    absolute, relative = difference.absolute, difference.relative
+    # `[()]` gives NumPy's scalar, which prints with no more digits than its dtype has.
+    expected, found = (np.asarray(value)[()] for value in absolute.values)
+    if expected.dtype.kind in "iu":
+        # `absolute.size` is a float, which would round a large distance.
+        distance = f"{abs(int(expected) - int(found)):,}"
     else:
-        distance = (
-            f"{abs(int(a) - int(b)):,}" if a.dtype.kind in "iu" else f"{float(worst.size):.3g}"
-        )
-        text += f"most by {distance}{format_index(worst.place)} (expected {a!s}, found {b!s}), "
-        text += (
-            f"and relatively by {float(gap.relative.size):.3g}{format_index(gap.relative.place)}"
-        )
-    return Mismatch(path, "values", np.asarray(a).item(), np.asarray(b).item()), text
+        distance = f"{float(absolute.size):.3g}"
+    text = (
+        f"{int(difference.elements):,} of {size:,} differ: "
+        f"most by {distance}{format_index(absolute.place)} "
+        f"(expected {expected!s}, found {found!s}), "
+        f"and relatively by {float(relative.size):.3g}{format_index(relative.place)}"
+    )
+    return ExplainedMismatch(Mismatch(path, "values", expected.item(), found.item()), text)
+
+
+def _report_text_difference(path: str, difference: _TextDifference, size: int) -> ExplainedMismatch:
+    expected, found = str(difference.expected), str(difference.found)
+    text = (
+        f"{int(difference.elements):,} of {size:,} differ: first{format_index(difference.place)}, "
+        f"expected {expected!r:.80}, found {found!r:.80}"
+    )
+    return ExplainedMismatch(Mismatch(path, "values", expected, found), text)

@@ -1,238 +1,262 @@
-"""Whether values lie within their bounds, and are finite."""
+"""Whether arrays' values lie within their limits: a fast yes or no, and a report of where not."""
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._meta.dtypes import DType, as_dtype, integer_range, traits
+from ..._meta.arrays import HostArray
+from ..._meta.dtypes import DType, as_dtype, traits
 from ..._meta.encoding import from_storage, spread
 from ..._meta.errors import MetaError, locating
-from ..._meta.host import HostArray
 from ..._meta.placement import is_offloaded
 from ..._meta.settings import needs_own_settings, own_settings
 from ..._meta.shapes import require_broadcast
-from ..._meta.tensor import TensorMeta, is_encoded
-from ..._meta.value import altered, per_value
-from ..report import Mismatch
-from .finding import computable, count_of, first_of, format_index, in_reach, numbers_of
+from ..._meta.tensor import TensorMeta
+from ..report import ExplainedMismatch, Mismatch
+from .elements import (
+    Integer,
+    Numbers,
+    computable,
+    count_true,
+    first_true,
+    format_index,
+    in_device_memory,
+    numbers_of,
+)
+from .limits import LimitGroups, ValueLimits, group_by_limits, limits_of
 
-# A program's start costs more than its work on so few elements, so such arrays share one.
+# Starting a program costs more than its work on this few elements, so such arrays share one.
 _MAX_POOLED_SIZE = 2**12
-_MAX_POOLED = 512
-_ON_HOST = (np.ndarray, np.generic)
+_MAX_POOLED_ARRAYS = 512
+_HOST_TYPES = (np.ndarray, np.generic)
 _shape = operator.attrgetter("shape")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Limits:
-    """What the real values must lie between. `encoding` is a meta of how they are stored."""
-
-    low: Any
-    high: Any
-    encoding: TensorMeta | None = None
-    # Both as Python numbers, if each is one number, and NumPy's own reductions serve.
-    numbers: tuple[Any, Any] | None = None
-    is_plain: bool = False
-
-
-@per_value
-def limits_of(meta: TensorMeta) -> Limits | None:
-    """`None` if any value of the dtype will do."""
-    is_real = meta.quant is not None and meta.bounds is not None
-    dtype = computable(meta.quant.scale.dtype) if meta.quant and is_real else meta.dtype
-    dtype = as_dtype("float32") if is_real and traits(dtype).kind != "float" else dtype
-    if meta.bounds is None and traits(dtype).kind not in ("float", "complex"):
-        return None
-    bounds = meta.bounds or (None, None)
-    if not is_encoded(meta) and not any(isinstance(bound, np.ndarray) for bound in bounds):
-        return _plain_limits(dtype, *bounds)
-    quant = meta.quant if is_real else None
-    encoding = altered(meta, name=None, sharding=None, bounds=None, quant=quant)
-    return Limits(*_ends(dtype, *bounds), encoding if is_encoded(encoding) else None)
-
-
-@functools.lru_cache(maxsize=1024)
-def _plain_limits(dtype: DType, low: Any, high: Any) -> Limits:
-    low, high = _ends(dtype, low, high)
-    is_native = dtype.kind in "biuf" and dtype.isbuiltin == 1 and dtype != np.float16
-    return Limits(low, high, None, (low.item(), high.item()) if is_native else None, is_plain=True)
-
-
-def _ends(dtype: DType, low: Any, high: Any) -> tuple[Any, Any]:
-    """An open end is the last finite value. A bound is rounded as a value of the dtype would be."""
-    working = computable(dtype)
-    least: float
-    if traits(dtype).kind in ("bool", "int"):
-        least, most = integer_range(dtype)
-        return np.array(least if low is None else low, working), np.array(
-            most if high is None else high, working
-        )
-    real = np.finfo(working)
-
-    def rounded(bound: Any) -> Any:
-        with np.errstate(all="ignore"):
-            nearest = np.asarray(bound).astype(dtype).astype(real.dtype)
-            return np.where(np.isfinite(nearest) & np.isfinite(bound), nearest, bound).astype(
-                real.dtype
-            )
-
-    return real.min if low is None else rounded(low), real.max if high is None else rounded(high)
-
-
-Groups: TypeAlias = list[tuple[Limits, list[int]]]
-
-
-def grouped(limits: Iterable[tuple[int, Limits | None]]) -> Groups:
-    """The positions of the arrays that each of the limits applies to."""
-    groups = collections.defaultdict(list)
-    for position, own in limits:
-        if own is not None:
-            groups[own].append(position)
-    return list(groups.items())
-
-
-def are_within(groups: Groups, arrays: Sequence[Any]) -> bool:
-    """Whether all is well, which takes one wait for the devices."""
-    asked: list[tuple[Limits, list[Any]]] = []
-    for own, positions in groups:
+def are_within(groups: LimitGroups, arrays: Sequence[Numbers]) -> bool:
+    """Whether every array is within its limits. This waits for the devices at most once."""
+    pools: list[tuple[ValueLimits, list[jax.Array]]] = []
+    for limits, positions in groups:
         on_devices = []
         for position in positions:
-            array: Any = arrays[position]
-            if not isinstance(array, _ON_HOST):
+            array = arrays[position]
+            if not isinstance(array, _HOST_TYPES):
                 on_devices.append(array)
-            elif not _is_within_on_host(own, array):
+            elif not _is_within_on_host(limits, array):
                 return False
-        for part in _parts(on_devices, own) if on_devices else ():
-            if isinstance(part, list):
-                asked.append((own, part))
-            elif not _is_within_on_host(own, part):
+        if not on_devices:
+            continue
+        for pool in _pooled(on_devices, limits):
+            if isinstance(pool, list):
+                pools.append((limits, pool))
+            elif not _is_within_on_host(limits, pool):
                 return False
-    if not asked:
+    if not pools:
         return True
+    flags = []
     with own_settings() if needs_own_settings() else contextlib.nullcontext():
-        flags = [_is_any_outside(own.encoding, part, own.low, own.high) for own, part in asked]
+        for limits, pool in pools:
+            flags.append(_is_any_outside(limits.encoding, pool, limits.low, limits.high))
     return not any(jax.device_get(flags))
 
 
-def _is_within_on_host(own: Limits, array: Any) -> bool:
-    if own.numbers is None or not array.size:
-        return not _outside(np, own.encoding, array, own.low, own.high)[1].any()
-    low, high = own.numbers
+def _is_within_on_host(limits: ValueLimits, array: HostArray) -> bool:
+    if limits.scalars is None or not array.size:
+        real = _real_values(np, limits.encoding, array, limits.low.dtype)
+        return not _outside(np, real, limits.low, limits.high).any()
+    low, high = limits.scalars
+    # If there is a NaN, it is both the minimum and the maximum, and fails these comparisons.
     if array.size > _MAX_POOLED_SIZE:
         return bool(low <= array.min().item() and array.max().item() <= high)
-    # These find a NaN too, and start sooner, but they copy an array that is read-only or strided.
+    # `argmin` starts sooner than `min`, but copies an array that is read-only or strided.
     return bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)
 
 
-def _parts(arrays: list[Any], own: Limits) -> Iterator[list[Any] | HostArray]:
-    """JAX's arrays in lists that one program each will see, or as their elements on the host."""
-    most = _MAX_POOLED_SIZE if own.is_plain else -1
-    if max(map(math.prod, set(map(_shape, arrays)))) > most:
-        yield from ([in_reach(x)] for x in arrays if x.size > most)
-        arrays = [x for x in arrays if x.size <= most]
-    for at in range(0, len(arrays), _MAX_POOLED):
-        small = arrays[at : at + _MAX_POOLED]
-        elements = _elements_on_host(small) if own.numbers else None
-        yield from _pools(small) if elements is None else [elements]
+def _pooled(arrays: list[jax.Array], limits: ValueLimits) -> Iterator[list[jax.Array] | HostArray]:
+    """The arrays in pools: each a list for one program to check, or its elements on the host."""
+    largest_pooled = _MAX_POOLED_SIZE if limits.is_uniform else -1
+    small = arrays
+    # Asking each array for its size is slow, and a tree has few distinct shapes.
+    if max(map(math.prod, set(map(_shape, arrays)))) > largest_pooled:
+        small = []
+        for array in arrays:
+            if array.size > largest_pooled:
+                yield [in_device_memory(array)]
+            else:
+                small.append(array)
+    for start in range(0, len(small), _MAX_POOLED_ARRAYS):
+        batch = small[start : start + _MAX_POOLED_ARRAYS]
+        elements = _joined_on_host(batch) if limits.scalars else None
+        if elements is None:
+            yield from _pooled_by_device(batch)
+        else:
+            yield elements
 
 
-def _elements_on_host(arrays: list[Any]) -> HostArray | None:
-    """Arrays that each lie on one CPU device lend their memory, so nothing has to be compiled."""
+def _joined_on_host(buffers: list[Any]) -> HostArray | None:
+    """The elements of JAX arrays that each lie on one CPU device, or `None` for other arrays.
+
+    Only those arrays have Python's buffer protocol. Reading them so needs no compiling.
+    """
     try:
-        return np.frombuffer(b"".join(arrays), arrays[0].dtype)
+        return np.frombuffer(b"".join(buffers), buffers[0].dtype)
     except TypeError:
         return None
 
 
-def _pools(arrays: list[Any]) -> Iterator[list[Any]]:
-    pools = collections.defaultdict(list)
+def _pooled_by_device(arrays: list[jax.Array]) -> Iterator[list[jax.Array]]:
+    by_sharding = collections.defaultdict(list)
     for array in arrays:
-        pools[array.sharding].append(array)
-    for sharding, pool in pools.items():
+        by_sharding[array.sharding].append(array)
+    for sharding, pool in by_sharding.items():
         if sharding.num_devices == 1 and not is_offloaded(sharding):
             yield pool
         else:
-            yield from ([in_reach(x)] for x in pool)
-
-
-def _outside(xp: Any, encoding: Any, x: Any, low: Any, high: Any) -> tuple[Any, Any, Any, Any]:
-    """The real values, which of them break the limits, and the limits in their rank."""
-    x = x.astype(computable(as_dtype(x)), copy=False)
-    if encoding is not None:
-        x = from_storage(xp, encoding, x)
-        if encoding.quant is not None:
-            scale, point = (
-                spread(xp, encoding, field, x.shape) for field in ("scale", "zero_point")
-            )
-            x = (x.astype(low.dtype) - point.astype(low.dtype)) * scale.astype(low.dtype)
-    low, high = (_in_rank_of(xp, x, end) for end in (low, high))
-    seen = xp.maximum(abs(x.real), abs(x.imag)) if x.dtype.kind == "c" else x
-    return x, ~((low <= seen) & (seen <= high)), low, high
-
-
-def _in_rank_of(xp: Any, x: Any, end: Any) -> Any:
-    require_broadcast("a bound", end.shape, x.shape)
-    return xp.reshape(end, (1,) * (x.ndim - end.ndim) + end.shape)
+            for array in pool:
+                yield [in_device_memory(array)]
 
 
 @jax.jit
-def _is_any_outside(encoding: Any, arrays: list[Any], low: Any, high: Any) -> Any:
-    x = arrays[0] if len(arrays) == 1 else jax.lax.concatenate([x.ravel() for x in arrays], 0)
-    return _outside(jnp, encoding, x, low, high)[1].any()
+def _is_any_outside(
+    encoding: TensorMeta | None, arrays: list[jax.Array], low: Numbers, high: Numbers
+) -> jax.Array:
+    joined = arrays[0]
+    if len(arrays) > 1:
+        joined = jax.lax.concatenate([array.ravel() for array in arrays], 0)
+    return jnp.any(_outside(jnp, _real_values(jnp, encoding, joined, low.dtype), low, high))
 
 
-def _worst(xp: Any, encoding: Any, x: Any, low: Any, high: Any) -> Any:
-    x, mask, low, high = _outside(xp, encoding, x, low, high)
-    return count_of(xp, mask), mask.size, *first_of(xp, mask, x, low, high)
+def _real_values(
+    xp: ModuleType, encoding: TensorMeta | None, stored: Numbers, real_dtype: DType
+) -> Numbers:
+    """The values without their padding and, if they are quantized, as `real_dtype`."""
+    values = stored.astype(computable(as_dtype(stored)), copy=False)
+    if encoding is None:
+        return values
+    values = from_storage(xp, encoding, values)
+    if encoding.quant is None:
+        return values
+    scale = spread(xp, encoding, "scale", values.shape).astype(real_dtype)
+    zero_point = spread(xp, encoding, "zero_point", values.shape).astype(real_dtype)
+    real: Numbers = (values.astype(real_dtype) - zero_point) * scale
+    return real
 
 
-_worst_compiled = jax.jit(functools.partial(_worst, jnp))
+def _outside(xp: ModuleType, values: Numbers, low: Numbers, high: Numbers) -> Numbers:
+    """A mask of the values that break the limits, as a NaN always does."""
+    low, high = _with_rank_of(xp, values, low), _with_rank_of(xp, values, high)
+    if values.dtype.kind == "c":
+        values = xp.maximum(abs(values.real), abs(values.imag))
+    return ~((low <= values) & (values <= high))
 
 
-def breaches(pairs: Sequence[tuple[str, TensorMeta, Any]]) -> Iterator[tuple[Mismatch, str]]:
-    """For each path, meta and value, the mismatch and its words, if the value breaks its bounds."""
-    asked = []
-    for path, meta, value in pairs:
+def _with_rank_of(xp: ModuleType, values: Numbers, limit: Numbers) -> Numbers:
+    # The user may have made JAX refuse to promote ranks.
+    require_broadcast("a bound", limit.shape, values.shape)
+    padded: Numbers = xp.reshape(limit, (1,) * (values.ndim - limit.ndim) + limit.shape)
+    return padded
+
+
+class _BoundedArray(NamedTuple):
+    path: str
+    meta: TensorMeta
+    limits: ValueLimits
+    array: Numbers
+
+
+class _Outliers(NamedTuple):
+    """How many of `size` values break the limits, and the first that does, with its own limits."""
+
+    number: Integer
+    size: Integer
+    place: Sequence[Integer]
+    value: Numbers
+    low: Numbers
+    high: Numbers
+
+
+def bounds_mismatches(leaves: Iterable[tuple[str, TensorMeta, object]]) -> list[ExplainedMismatch]:
+    """Takes paths, metas and arrays, and gives a mismatch for each array that breaks its limits."""
+    bounded = []
+    for path, meta, leaf in leaves:
         with locating(path):
-            array = numbers_of(value)
-            if isinstance(value, int | float | complex) and meta.dtype is not None:
-                array = (
-                    array.astype(meta.dtype)
-                    if traits(meta.dtype).kind == traits(as_dtype(array)).kind
-                    else array
-                )
-            if (dtype := as_dtype(array)) is not meta.dtype:
-                meta = meta.replace(dtype=dtype, sharding=None, quant=None, weak_type=False)
-            if array.size and (own := limits_of(meta)):
-                asked.append((path, meta, own, array))
-    with contextlib.suppress(MetaError):  # It is met again below, and then gains its path.
-        if are_within(grouped(enumerate(row[2] for row in asked)), [row[3] for row in asked]):
-            return
-    found = []
-    for path, _, own, array in asked:
+            if item := _with_limits(path, meta, leaf):
+                bounded.append(item)
+
+    # An error here is raised again below, where it gains its path.
+    with contextlib.suppress(MetaError):
+        groups = group_by_limits(enumerate(item.limits for item in bounded))
+        if are_within(groups, [item.array for item in bounded]):
+            return []
+
+    started = []
+    for path, _, limits, array in bounded:
+        find = _find_outliers_compiled if isinstance(array, jax.Array) else _find_outliers_on_host
         with locating(path), own_settings():
-            worst = (
-                _worst_compiled if isinstance(array, jax.Array) else functools.partial(_worst, np)
-            )
-            found.append(worst(own.encoding, array, own.low, own.high))
-    for (path, meta, *_), row in zip(asked, jax.device_get(found), strict=True):
-        count, size, index, (value, low, high) = row
-        if count:
-            value, (least, most) = value[()], meta.bounds or (None, None)
-            rule = f"values from {low[()]!s} to {high[()]!s}"
-            if least is None or most is None:
-                rule = "finite values" + f" of at least {low[()]!s}" * (least is not None)
-                rule += f" of at most {high[()]!s}" * (most is not None)
-            text = (
-                f"expected {rule}, found {int(count):,} of {int(size):,} outside: first {value!s}"
-            )
-            yield Mismatch(path, "values", meta.bounds, value.item()), text + format_index(index)
+            started.append(find(limits.encoding, array, limits.low, limits.high))
+    mismatches = []
+    for item, outliers in zip(bounded, jax.device_get(started), strict=True):
+        if outliers.number:
+            mismatches.append(_report(item.path, item.meta, outliers))
+    return mismatches
+
+
+def _with_limits(path: str, meta: TensorMeta, leaf: object) -> _BoundedArray | None:
+    """`None` if there is nothing to check."""
+    array = numbers_of(leaf)
+    # A Python number takes the meta's dtype, if both are floats or both are integers.
+    if (
+        isinstance(leaf, int | float | complex)
+        and meta.dtype is not None
+        and traits(meta.dtype).kind == traits(as_dtype(array)).kind
+    ):
+        array = array.astype(meta.dtype)
+    dtype = as_dtype(array)
+    if dtype is not meta.dtype:
+        meta = meta.replace(dtype=dtype, sharding=None, quant=None, weak_type=False)
+    if not array.size:
+        return None
+    limits = limits_of(meta)
+    if limits is None:
+        return None
+    return _BoundedArray(path, meta, limits, array)
+
+
+def _find_outliers(
+    xp: ModuleType, encoding: TensorMeta | None, stored: Numbers, low: Numbers, high: Numbers
+) -> _Outliers:
+    values = _real_values(xp, encoding, stored, low.dtype)
+    mask = _outside(xp, values, low, high)
+    place, (value, low, high) = first_true(xp, mask, values, low, high)
+    return _Outliers(count_true(xp, mask), mask.size, place, value, low, high)
+
+
+_find_outliers_on_host = functools.partial(_find_outliers, np)
+_find_outliers_compiled = jax.jit(functools.partial(_find_outliers, jnp))
+
+
+def _report(path: str, meta: TensorMeta, outliers: _Outliers) -> ExplainedMismatch:
+    # `[()]` gives NumPy's scalar, which prints with no more digits than its dtype has.
+    value, low, high = outliers.value[()], outliers.low[()], outliers.high[()]
+    low_bound, high_bound = meta.bounds or (None, None)
+    if low_bound is not None and high_bound is not None:
+        expected = f"values from {low!s} to {high!s}"
+    elif low_bound is not None:
+        expected = f"finite values of at least {low!s}"
+    elif high_bound is not None:
+        expected = f"finite values of at most {high!s}"
+    else:
+        expected = "finite values"
+    text = (
+        f"expected {expected}, found {int(outliers.number):,} of {int(outliers.size):,} outside: "
+        f"first {value!s}{format_index(outliers.place)}"
+    )
+    return ExplainedMismatch(Mismatch(path, "values", meta.bounds, value.item()), text)

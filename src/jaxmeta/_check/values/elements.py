@@ -1,0 +1,99 @@
+"""Counting and locating elements by reductions alone, so that a sharded array is never gathered."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._meta.arrays import HostArray, has_values, is_number, is_tensor, require_alive
+from ..._meta.dtypes import DType, as_dtype, traits
+from ..._meta.errors import MetaError
+from ..._meta.host import as_array
+from ..._meta.placement import for_computing, is_offloaded
+from ..._meta.settings import is_tracing, own_settings
+
+# An array that can be computed on: by `jax.numpy` or by `numpy`, whichever `xp` is.
+Numbers: TypeAlias = jax.Array | HostArray
+# A count or a coordinate, which is an array until it has been fetched from its device.
+Integer: TypeAlias = int | jax.Array
+
+
+def require_untraced() -> None:
+    if is_tracing():
+        raise MetaError("values=True needs the numbers, and a trace has none; call it outside jit")
+
+
+def numbers_of(leaf: object) -> Numbers:
+    """A leaf as JAX's or NumPy's array."""
+    is_scalar = is_number(leaf) or type(leaf) in (bool, str)
+    if not is_scalar and not (is_tensor(leaf) and has_values(leaf)):
+        raise MetaError(
+            "values=True needs arrays, and this only describes one; "
+            "for two checkpoints, run: jaxmeta diff A B --values"
+        )
+    array = as_array(leaf)
+    if isinstance(array, jax.Array):
+        require_alive(array)
+        return in_device_memory(array)
+    return array
+
+
+def computable(dtype: DType) -> DType:
+    """A dtype that holds every value of this one, and that both libraries compute in quickly."""
+    kind, bits = traits(dtype).kind, traits(dtype).bits
+    if kind == "int" and bits >= 8:
+        return dtype
+    if kind in ("bool", "int"):
+        return as_dtype("int8")
+    if kind == "complex":
+        return as_dtype("complex128" if dtype.itemsize > 8 else "complex64")
+    return as_dtype("float64" if dtype.itemsize > 4 else "float32")
+
+
+def in_device_memory(array: jax.Array) -> jax.Array:
+    """`array`, copied back to its devices if it is offloaded, where JAX cannot compute on it."""
+    if not is_offloaded(array.sharding):
+        return array
+    with own_settings():
+        copy: jax.Array = jax.device_put(array, for_computing(array.sharding))
+    return copy
+
+
+def count_true(xp: ModuleType, mask: Numbers) -> Integer:
+    if xp is np:
+        return int(np.count_nonzero(mask))
+    # Without x64, JAX has no wider integer, so a larger count is approximate.
+    return jnp.sum(mask, dtype=np.uint32 if mask.size < 2**32 else np.float32)
+
+
+def first_true(
+    xp: ModuleType, mask: Numbers, *arrays: Numbers
+) -> tuple[Sequence[Integer], Sequence[Numbers]]:
+    """The index of the first true element, and the element of each array at that index."""
+    if xp is np:
+        index = tuple(map(int, np.unravel_index(np.argmax(mask), mask.shape)))
+        return index, [np.broadcast_to(array, mask.shape)[index] for array in arrays]
+
+    # Axis by axis, the mask is narrowed to its least coordinate, until one element is left.
+    coordinates = []
+    for axis, size in enumerate(mask.shape):
+        shape = [1] * mask.ndim
+        shape[axis] = size
+        positions = jax.lax.broadcasted_iota(np.uint32, shape, axis)
+        least = jnp.where(mask, positions, np.uint32(size)).min()
+        coordinates.append(least)
+        mask = (positions == least) & mask
+    elements = []
+    for array in arrays:
+        full_rank = jnp.expand_dims(array, range(mask.ndim - jnp.ndim(array)))
+        only_first = jnp.where(mask, full_rank, jnp.zeros((), full_rank.dtype))
+        elements.append(only_first.sum(dtype=full_rank.dtype))
+    return coordinates, elements
+
+
+def format_index(index: Sequence[Integer]) -> str:
+    """` at [2, 1]`, or nothing for a scalar."""
+    return f" at {list(map(int, index))}" if index else ""
