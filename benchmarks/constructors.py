@@ -17,16 +17,21 @@ FLOAT32 = np.dtype("float32")
 
 
 def small_leaves(count, distinct):
+    """The shapes of `count` small leaves, which take `distinct` shapes in turn."""
     shapes = [(8 * (1 + i % 4), 4 + i // 4) for i in range(distinct)]
     return {f"leaf{i}": shapes[i % distinct] for i in range(count)}
 
 
 def gpt2():
     d = 768
-    block = {"qkv": (d, 3 * d), "out": (d, d), "up": (d, 4 * d), "down": (4 * d, d)}
-    block |= {f"{name}_bias": shape[1:] for name, shape in block.items()}
-    block |= {f"norm{i}": (d,) for i in range(4)}
-    shapes = {f"{layer}.{name}": shape for layer in range(12) for name, shape in block.items()}
+    kernels = {"qkv": (d, 3 * d), "out": (d, d), "up": (d, 4 * d), "down": (4 * d, d)}
+    shapes = {}
+    for layer in range(12):
+        for name, shape in kernels.items():
+            shapes[f"{layer}.{name}"] = shape
+            shapes[f"{layer}.{name}_bias"] = shape[1:]
+        for norm in range(4):
+            shapes[f"{layer}.norm{norm}"] = (d,)
     return shapes | {"tokens": (50257, d), "positions": (1024, d), "scale": (d,), "bias": (d,)}
 
 
@@ -49,10 +54,11 @@ CASES = {
 
 
 def with_jaxmeta(shapes, sharding=None):
-    metas = jm.TreeMeta(
-        {k: jm.TensorMeta(s, FLOAT32, sharding=sharding) for k, s in shapes.items()}
-    )
-    return lambda: jm.zeros(metas)
+    metas = {}
+    for name, shape in shapes.items():
+        metas[name] = jm.TensorMeta(shape, FLOAT32, sharding=sharding)
+    tree = jm.TreeMeta(metas)
+    return lambda: jm.zeros(tree)
 
 
 def per_leaf(shapes, sharding=None):
@@ -94,17 +100,24 @@ def first_call(shapes, way, sharding=None):
     """Prints the seconds and the memory of a process's first call, with its set-up."""
     # Starting the compiler is no part of any way.
     jax.jit(jnp.sin)(np.float32(1)).block_until_ready()
-    # optax is given arrays that exist already.
-    ready = with_optax(shapes, sharding) if WAYS[way] is with_optax else None
-    cost = cost_of(lambda: blocking(ready or WAYS[way](shapes, sharding))(), 2 * nbytes_of(shapes))
-    print(json.dumps(cost))
+    if WAYS[way] is with_optax:
+        # optax needs arrays that exist already, and making those is not timed.
+        call = blocking(with_optax(shapes, sharding))
+    else:
+
+        def call():
+            blocking(WAYS[way](shapes, sharding))()
+
+    print(json.dumps(cost_of(call, 2 * nbytes_of(shapes))))
 
 
 def trees(script, cases, sharding=None):
     for case, (shapes, first_targets, repeat_targets) in cases.items():
         first = in_fresh_processes(script, case, list(WAYS))
-        report(f"{case}: first call", {w: f["seconds"] for w, f in first.items()}, first_targets)
-        if (nbytes := nbytes_of(shapes)) > 2**28:
+        seconds = {way: cost["seconds"] for way, cost in first.items()}
+        report(f"{case}: first call", seconds, first_targets)
+        nbytes = nbytes_of(shapes)
+        if nbytes > 2**28:
             growth = first["jaxmeta"]["bytes"] / nbytes
             print(f"  jaxmeta's peak memory grows by {growth:.2f}× the result")
         ways = {name: blocking(way(shapes, sharding)) for name, way in WAYS.items()}
@@ -124,10 +137,7 @@ def one_array():
             np.zeros(shape, FLOAT32)
         ).block_until_ready(),
     }
-    targets = {"jnp.zeros": 8, "jit": 0.7}
-    # A meta gets a program of its own after 1,000 calls.
-    report("zeros of float32[32,32], early calls", race(ways, rounds=9, calls=100), targets)
-    report("zeros of float32[32,32], later calls", race(ways, rounds=25), targets)
+    report("zeros of float32[32,32]", race(ways, rounds=25), {"jnp.zeros": 8, "jit": 0.7})
 
     values = itertools.count(0.5)
     jit_full = jax.jit(lambda value: jnp.full(shape, value, FLOAT32))
@@ -148,8 +158,13 @@ def refill():
     donating = jax.jit(jnp.full_like, donate_argnums=0, keep_unused=True)
 
     def reusing(fill):
-        held = [jnp.ones(size)]
-        return lambda: held.append(fill(held.pop(), 1.5).block_until_ready())
+        array = jnp.ones(size)
+
+        def call():
+            nonlocal array
+            array = fill(array, 1.5).block_until_ready()
+
+        return call
 
     ways = {
         "jaxmeta": reusing(jm.refill),

@@ -1,7 +1,8 @@
 """Describe a JAX program's tensors once; allocate, check, budget and compare them from that."""
 
 from ._build.conversions import quantize, relayout
-from ._build.data.from_data import from_data, to_bytes
+from ._build.data.from_data import from_data
+from ._build.data.to_bytes import to_bytes
 from ._build.fill.constructors import full, ones, zeros
 from ._build.fill.refill import refill
 from ._build.sample.sampling import sample

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from ._build.placing import Target, place
 from ._build.resolving import require_dtype
-from ._build.sample.limits import law_of
+from ._build.sample.limits import real_distribution_of
 from ._meta import dtypes as _dtypes
 from ._meta.dtypes import DType
 from ._meta.errors import MetaError, import_extra
@@ -322,10 +322,10 @@ def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> jax.Array | HostArray:
 def _values_within_bounds(random: np.random.Generator, meta: TensorMeta) -> HostArray:
     shape = static(meta.shape)
     dtype = known_dtype(meta)
-    law, limits = law_of(meta, shape)
-    least, most = limits[-2:]
+    distribution, limits = real_distribution_of(meta, shape)
+    least, most = np.asarray(limits.least), np.asarray(limits.most)
     if _dtypes.traits(dtype).kind != "float":
-        inner = random.integers(least, most, shape, law.working, endpoint=True)
+        inner = random.integers(least, most, shape, distribution.working, endpoint=True)
     else:
         share = random.uniform(size=shape)
         inner = np.clip(least * (1 - share) + most * share, least, most)

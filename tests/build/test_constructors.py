@@ -324,13 +324,13 @@ def test_the_cache_is_bounded_in_entries_and_in_bytes(monkeypatch):
 @pytest.fixture
 def planned(monkeypatch):
     """The shapes that each new plan of a constructor is made for."""
-    shapes, plan = [], constructors.Plan
+    shapes, plan = [], constructors.FillPlan
 
     def counting(targets, **options):
         shapes.append(targets[0].shape)
         return plan(targets, **options)
 
-    monkeypatch.setattr(constructors, "Plan", counting)
+    monkeypatch.setattr(constructors, "FillPlan", counting)
     return shapes
 
 
@@ -353,28 +353,3 @@ def test_threads_share_metas_and_plans():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda value: int(jm.full(tree, value)["a"][0, 0]), range(64)))
     assert results == list(range(64))
-
-
-def test_a_meta_that_is_filled_very_often_gives_what_it_gave(auto_mesh, explicit_mesh):
-    def results(meta):
-        found = [jm.zeros(meta), jm.ones(meta), jm.zeros(meta, device="cpu:2")]
-        for setting in (
-            jax.default_device(jax.devices("cpu")[1]),
-            jax.disable_jit(),
-            jax.enable_x64(True),
-            jax.transfer_guard("disallow"),
-        ):
-            with setting:
-                found.append(jm.zeros(meta))
-        for mesh in (auto_mesh, explicit_mesh):
-            with jax.set_mesh(mesh):
-                found.append(jm.ones(meta))
-        found += jax.jit(lambda: [jm.zeros(meta), jm.zeros(meta)])()
-        assert len({x.addressable_data(0).unsafe_buffer_pointer() for x in found}) == len(found)
-        return [(jm.describe(x), x.devices(), x.tolist()) for x in found]
-
-    meta = jm.TensorMeta((2,), "bfloat16")
-    before = results(meta)
-    for make in (jm.zeros, jm.ones) * 600:
-        make(meta)
-    assert results(meta) == before

@@ -61,7 +61,7 @@ def test_flat_data_fills_row_major(shape, count, result, form):
         (None, range(6), "shape="),
         ((..., 3), range(6), "shape="),
         ((1,), [2**32], "outside int32"),
-        ((1,), [1.5], "no whole number"),
+        ((1,), [1.5], "not a whole number"),
         ((2, 2), [[1, 2], [3]], "do not form an array"),
         ((2,), np.arange(2), r'found int64 .*astype\("int32"\)'),
         ((2, 3), np.zeros((3, 2), np.int32), r"expected \[2,3\], found \[3,2\]"),

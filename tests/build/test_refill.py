@@ -103,7 +103,7 @@ def test_a_new_value_does_not_compile_again(count_compiles):
 
 def test_a_repeat_refill_plans_nothing(monkeypatch):
     arrays = jm.refill({"w": jnp.ones((3, 13))}, 1)
-    monkeypatch.setattr("jaxmeta._build.fill.refill.Plan", None)
+    monkeypatch.setattr("jaxmeta._build.fill.refill.FillPlan", None)
     assert jm.refill(arrays, 2)["w"].sum() == 78
 
 

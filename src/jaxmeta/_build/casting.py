@@ -137,7 +137,9 @@ def _as_numbers(value: object, *, exact: bool) -> HostArray:
     try:
         source = to_numpy(value)
     except jax.errors.TracerArrayConversionError:
-        raise TypeError("a sequence of tracers is no array; stack them with jnp.stack") from None
+        raise TypeError(
+            "a sequence of tracers is not an array; stack them with jnp.stack"
+        ) from None
     except MetaError:
         raise
     except ValueError as error:
@@ -177,7 +179,7 @@ def _cast_integer(source: HostArray, dtype: DType, with_index: bool) -> HostArra
     if source.dtype.kind in "fO":
         with np.errstate(invalid="ignore"):
             is_fractional = source % 1 != 0
-        _refuse(is_fractional, source, f"is no whole number, which {dtype} needs", with_index)
+        _refuse(is_fractional, source, f"is not a whole number, which {dtype} needs", with_index)
     low, high = integer_range(dtype)
     # `high + 1` is a power of two, so it is exact as a float too.
     is_outside = (source < low) | (source >= high + 1)

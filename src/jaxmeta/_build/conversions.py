@@ -9,12 +9,12 @@ from .._meta.errors import locating
 from .._meta.placement import is_abstract
 from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
-from .._quant.layouts import rearranged, require_meta
+from .._quant.layouts import relaid_on_device, relaid_on_host, require_meta
 from .._quant.quantization import quantized
-from .placing import Target, place
+from .placing import Target, place_jax
 
 
-def quantize(meta: TensorMeta, x: Any) -> jax.Array:
+def quantize(meta: TensorMeta, x: object) -> jax.Array:
     """The stored values for real ones.
 
     Args:
@@ -33,15 +33,14 @@ def quantize(meta: TensorMeta, x: Any) -> jax.Array:
     >>> jm.quantize(meta, [1.25, -3.0, 1000.0])
     Array([  2,  -6, 127], dtype=int8)
     """
-    stored: jax.Array = _placed(quantized(meta, x), meta, meta.name)
-    return stored
+    return _placed(quantized(meta, x), meta, meta.name)
 
 
 @overload
 def relayout(meta: TensorMeta, x: jax.Array, layout: str) -> jax.Array: ...
 @overload
 def relayout(meta: TensorMeta, x: object, layout: str) -> Any: ...
-def relayout(meta: TensorMeta, x: Any, layout: str) -> Any:
+def relayout(meta: TensorMeta, x: object, layout: str) -> Any:
     """An array in another layout.
 
     Args:
@@ -61,15 +60,16 @@ def relayout(meta: TensorMeta, x: Any, layout: str) -> Any:
     Array([[[[1, 2, 3, 0]]]], dtype=int32)
     """
     require_meta(meta)
-    on_host = isinstance(x, np.ndarray) and meta.sharding is None and not is_tracing()
-    array, result = rearranged(meta, x, layout, on_host=on_host)
-    return array if on_host else _placed(array, result, meta.name)
+    if isinstance(x, np.ndarray) and meta.sharding is None and not is_tracing():
+        return relaid_on_host(meta, x, layout)
+    array, new_meta = relaid_on_device(meta, x, layout)
+    return _placed(array, new_meta, meta.name)
 
 
-def _placed(array: Any, meta: TensorMeta, name: str | None) -> Any:
+def _placed(array: jax.Array, meta: TensorMeta, name: str | None) -> jax.Array:
     if meta.sharding is None and not meta.weak_type:
         return array
-    # A plan on an abstract mesh places nothing.
+    # An abstract mesh has no devices to place it on.
     sharding = None if is_abstract(meta.sharding) else meta.sharding
     with locating(name):
-        return place(array, Target(array.shape, array.dtype, "jax", sharding, meta.weak_type))
+        return place_jax(array, Target(array.shape, array.dtype, "jax", sharding, meta.weak_type))

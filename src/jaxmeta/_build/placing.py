@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 Library: TypeAlias = Literal["jax", "numpy", "torch"]
 # An array of one of those libraries.
-LibraryArray: TypeAlias = "jax.Array | HostArray | torch.Tensor"
+BuiltArray: TypeAlias = "jax.Array | HostArray | torch.Tensor"
 
 
 class Target(NamedTuple):
@@ -37,19 +38,16 @@ class Target(NamedTuple):
     layout: Layout | None = None  # XLA's order in memory, where `refill` must keep it
 
 
-def place(values: LibraryArray, target: Target, *, copy: bool = False) -> LibraryArray:
+def place(values: BuiltArray, target: Target, *, copy: bool = False) -> BuiltArray:
     """`values` as the array that `target` describes. Without `copy`, the two may share memory.
 
     Values on the host give PRNG keys as their uint32 data, and may be only this process's part of a
     sharded array. A JAX array stays where it is if the target has no sharding.
     """
     if target.library == "torch" and is_torch(values):
-        tensor: torch.Tensor = values
-        return tensor.detach().to(target.device, copy=copy)
+        return values.detach().to(target.device, copy=copy)
     if target.library == "jax" and isinstance(values, jax.Array):
-        if is_tracing():
-            return _constrain(values, target)
-        return _move(values, target, copy=copy)
+        return place_jax(values, target, copy=copy)
     array = fetch(values)
     if not _is_key(target):
         array = array.astype(target.dtype, copy=False)
@@ -59,6 +57,13 @@ def place(values: LibraryArray, target: Target, *, copy: bool = False) -> Librar
         return _copied(array) if copy else array
     with own_settings():
         return _upload(array, target, copy=copy)
+
+
+def place_jax(array: jax.Array, target: Target, *, copy: bool = False) -> jax.Array:
+    """`place` for a JAX array that is to stay one."""
+    if is_tracing():
+        return _constrain(array, target)
+    return _move(array, target, copy=copy)
 
 
 def host_shape(target: Target) -> tuple[int, ...]:
@@ -83,12 +88,19 @@ def finish(landed: jax.Array, target: Target) -> jax.Array:
 
 
 def explicit_part(sharding: NamedSharding) -> NamedSharding:
-    """`sharding` with only its splits over Explicit mesh axes. Those are in an array's type."""
+    """The part of `sharding` that is in an array's type: its mesh, and its Explicit splits."""
     mesh = sharding.mesh.abstract_mesh
     splits = []
     for axes in splits_of(sharding.spec):
         splits.append(tuple(axis for axis in axes if axis in mesh.explicit_axes))
     return NamedSharding(mesh, spec_of(splits))
+
+
+def using_mesh_of(sharding: NamedSharding | None) -> contextlib.AbstractContextManager[object]:
+    """A context in which a traced program makes its values on the mesh of `sharding`, if any."""
+    if sharding is None:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh)
 
 
 def with_weak_type(array: jax.Array, weak_type: bool) -> jax.Array:

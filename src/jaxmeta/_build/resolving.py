@@ -23,10 +23,13 @@ from .placing import Library, Target
 if TYPE_CHECKING:
     import torch
 
+    # A `device=` argument. With `xp=torch`, it may be one of PyTorch's devices.
+    DeviceOption: TypeAlias = DeviceLike | torch.device | None
+else:
+    DeviceOption = DeviceLike | None
+
 # What the array is made for: one of the three constructors, or values from elsewhere.
 Verb: TypeAlias = Literal["zeros", "ones", "full", "data"]
-# A `device=` argument. With `xp=torch`, it may be one of PyTorch's devices.
-DeviceOption: TypeAlias = "DeviceLike | torch.device | None"
 _LIBRARIES: dict[str, Library] = {
     "jax": "jax",
     "jax.numpy": "jax",
@@ -53,7 +56,9 @@ def require_dtype(dtype: DType, verb: Verb, library: Library) -> None:
     else:
         convert_dtype(dtype, library)
     if library == "torch" and row.bits < 8:
-        raise MetaError(f"PyTorch names {row.name} but cannot fill it")
+        raise MetaError(
+            f"PyTorch cannot fill a tensor of {row.name}; use a dtype of 8 bits or more"
+        )
     if row.kind == "key" and verb in ("ones", "full"):
         raise MetaError("PRNG keys cannot be filled, as all would be equal; use jax.random.split")
     if row.kind in ("string", "float0") and verb == "ones":
@@ -141,7 +146,8 @@ def _require_possible_size(meta: TensorMeta, shape: tuple[int, ...], dtype: DTyp
         if isinstance(dim, int) and dim > 0:
             nbytes *= dim
     if nbytes > _MAX_BYTES:
-        raise error_about(meta, f"spans {rounded_and_exact(nbytes)}: no machine holds that")
+        size = rounded_and_exact(nbytes)
+        raise error_about(meta, f"would take {size}, more than any machine holds; check its shape")
 
 
 def _within_trace(sharding: Sharding, meta: TensorMeta) -> Sharding | None:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,28 @@ from .arithmetic import working_dtype
 from .quantization import as_reals
 
 
+class _CalibrationOptions(NamedTuple):
+    """The static argument of the compiled calibration."""
+
+    dtype: DType
+    low: float  # the least stored value
+    high: float
+    fixed_zero_point: float | None  # `None` if it is to be calibrated too
+    block_sizes: tuple[tuple[int, int], ...]  # each axis that the scale varies along, and its block
+    is_blocked: bool
+    scale_dtype: DType | None
+    largest_scale: float
+
+
 def calibrate(
-    x: Any,
-    dtype: Any,
+    x: object,
+    dtype: object,
     *,
     axis: int | Sequence[int] | None = None,
     block_size: int | Sequence[int] | None = None,
     symmetric: bool = True,
     bits: int | None = None,
-    scale_dtype: Any = None,
+    scale_dtype: object = None,
 ) -> TensorMeta:
     """A quantized meta whose range covers 0 and the finite values of an array.
 
@@ -49,95 +62,117 @@ def calibrate(
     >>> jm.calibrate(jnp.array([[127.0, -3.0], [1.0, 254.0]]), "int8", axis=0).quant.scale
     Array([1., 2.], dtype=float32)
     """
-    x, dtype = as_reals(x), as_dtype(dtype)
-    low, high = stored_range(dtype, bits, False)
-    require_held(dtype)
-    is_float = traits(dtype).kind == "float"
-    if is_float and not symmetric:
-        raise MetaError(f"{dtype_name(dtype)} is symmetric about 0; leave symmetric=True")
+    reals, stored_dtype = as_reals(x), as_dtype(dtype)
+    low, high = stored_range(stored_dtype, bits, False)
+    require_held(stored_dtype)
+    if traits(stored_dtype).kind == "float" and not symmetric:
+        raise MetaError(f"{dtype_name(stored_dtype)} is symmetric about 0; leave symmetric=True")
     if symmetric and bits == 1:
         raise MetaError("one bit has no symmetric range; pass symmetric=False")
-    if scale_dtype is not None:
-        scale_dtype = as_float_dtype(scale_dtype)
-        require_buildable(scale_dtype)
-        if traits(scale_dtype).bits < 8:
-            raise MetaError(f"a scale needs 8 bits or more, found {dtype_name(scale_dtype)}")
-    # A scale that overflows is refused where it can be seen, and saturates where it cannot.
-    largest = (
-        math.inf if scale_dtype is None or not is_tracing() else float(jnp.finfo(scale_dtype).max)
-    )
+    kept_dtype = None if scale_dtype is None else _as_scale_dtype(scale_dtype)
+    largest_scale = math.inf
+    if kept_dtype is not None and is_tracing():
+        # `QuantParams` refuses a scale that overflowed, but cannot see a traced one. It saturates.
+        largest_scale = float(jnp.finfo(kept_dtype).max)
     _, blocks = as_axes(axis, block_size)
-    by_axis = tuple(blocks_by_axis(axis, block_size, x.ndim).items())
     middle = 0 if low else (high + 1) // 2
+    options = _CalibrationOptions(
+        stored_dtype,
+        low,
+        high,
+        fixed_zero_point=middle if symmetric else None,
+        block_sizes=tuple(blocks_by_axis(axis, block_size, reals.ndim).items()),
+        is_blocked=bool(blocks),
+        scale_dtype=kept_dtype,
+        largest_scale=largest_scale,
+    )
     with explicit_transfers():
-        scale, zero_point = _calibrate(
-            x,
-            by_axis,
-            bool(blocks),
-            (low, high, middle if symmetric else None, largest),
-            dtype,
-            scale_dtype,
-        )
-    quant = QuantParams(
-        scale, middle if symmetric else zero_point, bits=bits, axis=axis, block_size=block_size
-    )
-    return meta_of(x).replace(dtype=dtype, quant=quant, weak_type=False)
+        scale, zero_point = _calibrate(reals, options)
+    if symmetric:
+        zero_point = middle
+    quant = QuantParams(scale, zero_point, bits=bits, axis=axis, block_size=block_size)
+    return meta_of(reals).replace(dtype=stored_dtype, quant=quant, weak_type=False)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+def _as_scale_dtype(scale_dtype: object) -> DType:
+    dtype = as_float_dtype(scale_dtype)
+    require_buildable(dtype)
+    if traits(dtype).bits < 8:
+        raise MetaError(f"a scale needs 8 bits or more, found {dtype_name(dtype)}")
+    return dtype
+
+
+@functools.partial(jax.jit, static_argnums=1)
 def _calibrate(
-    x: Any, by_axis: Any, is_blocked: bool, limits: Any, dtype: DType, scale_dtype: DType
-) -> tuple[Any, Any]:
-    low, high, middle, largest = limits
-    x = jax.lax.stop_gradient(x).astype(working_dtype(x.dtype))
-    x = jnp.where(jnp.isfinite(x), x, 0)
-    least, most = (_reduce(extreme, x, dict(by_axis), is_blocked) for extreme in (jnp.min, jnp.max))
-    if middle is None:
-        # Dividing first keeps a range as wide as the dtype's own finite.
-        scale = most / float(high - low) - least / float(high - low)
+    reals: jax.Array, options: _CalibrationOptions
+) -> tuple[jax.Array, jax.Array | None]:
+    """The scale, and the zero point unless that is fixed."""
+    low, high = float(options.low), float(options.high)
+    working = working_dtype(reals.dtype)
+    reals = jax.lax.stop_gradient(reals).astype(working)
+    reals = jnp.where(jnp.isfinite(reals), reals, 0)
+    least = _extremes(jnp.min, reals, options)
+    most = _extremes(jnp.max, reals, options)
+    if options.fixed_zero_point is None:
+        # `most - least` could overflow.
+        scale = most / (high - low) - least / (high - low)
     else:
-        scale = jnp.maximum(most, -least) / float(high - middle)
-    # XLA flushes subnormal numbers to 0, which is no scale.
-    limits = jnp.finfo(x.dtype)
-    scale = jnp.where(
-        most > least, jnp.clip(scale, limits.tiny, min(largest, float(limits.max))), 1
-    )
-    kept = scale if scale_dtype is None else _rounded_up(scale, scale_dtype)
-    if middle is not None:
-        return kept, None
-    zero_point = jnp.rint(float(low) - least / kept.astype(x.dtype))
-    return kept, jnp.clip(zero_point, float(low), float(high)).astype(dtype)
+        scale = jnp.maximum(most, -least) / (high - options.fixed_zero_point)
+    # XLA flushes subnormal numbers to 0, which cannot be a scale.
+    limits = jnp.finfo(reals.dtype)
+    scale = jnp.clip(scale, limits.tiny, min(options.largest_scale, float(limits.max)))
+    scale = jnp.where(most > least, scale, 1)
+    if options.scale_dtype is not None:
+        scale = _rounded_up(scale, options.scale_dtype)
+    if options.fixed_zero_point is not None:
+        return scale, None
+    zero_point = jnp.rint(low - least / scale.astype(reals.dtype))
+    return scale, jnp.clip(zero_point, low, high).astype(options.dtype)
 
 
-def _rounded_up(scale: Any, dtype: DType) -> Any:
-    """A scale that is rounded down would leave the largest values outside the range, or be 0."""
+def _rounded_up(scale: jax.Array, dtype: DType) -> jax.Array:
+    """`scale` in `dtype`. Rounded down, it would leave the largest values out of range, or be 0."""
     # On a GPU, XLA may skip a conversion to a narrow float that is converted straight back.
     nearest = jax.lax.optimization_barrier(scale.astype(dtype))
     bits = nearest.view(f"uint{traits(dtype).bits}")
-    return jnp.where(nearest.astype(scale.dtype) < scale, bits + 1, bits).view(dtype)
+    rounded: jax.Array = jnp.where(nearest.astype(scale.dtype) < scale, bits + 1, bits)
+    return rounded.view(dtype)
 
 
-def _reduce(extreme: Any, x: Any, by_axis: dict[int, int], is_blocked: bool) -> Any:
-    if not is_blocked:
-        others = [axis for axis in range(x.ndim) if axis not in by_axis]
-        order = [sorted(by_axis).index(axis) for axis in by_axis]
-        return extreme(x, others, initial=0).transpose(order)
-    for axis, block in by_axis.items():
-        size = x.shape[axis]
-        block = min(block, max(size, 1)) if isinstance(size, int) else block
-        x = _with_whole_blocks(x, axis, block)
-        if missing := -size % block:
-            x = jnp.pad(x, [(0, missing if a == axis else 0) for a in range(x.ndim)])
-        blocks = x.reshape(*x.shape[:axis], (size + missing) // block, block, *x.shape[axis + 1 :])
-        x = extreme(blocks, axis + 1, initial=0)
-    return x
+def _extremes(
+    reduce: Callable[..., jax.Array], reals: jax.Array, options: _CalibrationOptions
+) -> jax.Array:
+    """For each scale, the `jnp.min` or the `jnp.max` of 0 and the values that it serves."""
+    if not options.is_blocked:
+        scale_axes = [axis for axis, _ in options.block_sizes]
+        other_axes = [axis for axis in range(reals.ndim) if axis not in scale_axes]
+        # The scale's dims are in the order that the user gave their axes in.
+        order = [sorted(scale_axes).index(axis) for axis in scale_axes]
+        return reduce(reals, other_axes, initial=0).transpose(order)
+    for axis, block in options.block_sizes:
+        reals = reduce(_cut_into_blocks(reals, axis, block), axis + 1, initial=0)
+    return reals
 
 
-def _with_whole_blocks(x: Any, axis: int, block: int) -> Any:
-    """`x`, with no Explicit split of `axis` that would cut through a block."""
-    sharding = jax.typeof(x).sharding
-    splits = list(splits_of(sharding.spec, x.ndim))
-    if not splits[axis] or sharding.shard_shape(x.shape)[axis] % block == 0:
-        return x
-    splits[axis] = ()
-    return jax.sharding.reshard(x, respec(sharding, splits))
+def _cut_into_blocks(array: jax.Array, axis: int, block: int) -> jax.Array:
+    """`array` with `axis` as two: the blocks, and their elements. Zeros fill up the last block."""
+    before, size, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
+    if isinstance(size, int):  # and not symbolic
+        block = min(block, max(size, 1))
+    array = _with_whole_blocks(array, axis, block)
+    missing = -size % block
+    if missing:
+        padding = [(0, 0)] * array.ndim
+        padding[axis] = (0, missing)
+        array = jnp.pad(array, padding)
+    return array.reshape(*before, (size + missing) // block, block, *after)
+
+
+def _with_whole_blocks(array: jax.Array, axis: int, block: int) -> jax.Array:
+    """`array`, with no Explicit split of `axis` that would cut through a block."""
+    sharding = jax.typeof(array).sharding
+    splits = list(splits_of(sharding.spec, array.ndim))
+    if splits[axis] and sharding.shard_shape(array.shape)[axis] % block:
+        splits[axis] = ()
+        array = jax.sharding.reshard(array, respec(sharding, splits))
+    return array

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +9,26 @@ import numpy as np
 
 from .._check.checks import check
 from .._meta.dtypes import DType, as_dtype, canonical_dtype, require_buildable, traits
-from .._meta.encoding import from_storage, spread
+from .._meta.encoding import from_storage
 from .._meta.errors import MetaError, located, locating
-from .._meta.host import as_array
+from .._meta.host import HostArray, as_array
 from .._meta.quant import scale_extremes, stored_range
 from .._meta.settings import explicit_transfers
 from .._meta.tensor import TensorMeta, array_spec, as_float_dtype
 from .._meta.value import altered, per_value
-from .arithmetic import decode, encode, require_usable_scale
+from .arithmetic import decode, encode, quant_of, require_usable_scale, scale_and_zero_point
 from .layouts import require_meta, stored_pattern, to_storage
 
 
-def quantized(meta: TensorMeta, x: Any) -> jax.Array:
-    """The stored values for the real values `x`, wherever `x` is."""
-    x = _checked_reals(meta, x)
+def quantized(meta: TensorMeta, x: object) -> jax.Array:
+    """The stored values for the real values `x`, on the devices that `x` is on."""
+    reals = _checked_reals(meta, x)
     with locating(meta.name), explicit_transfers():
-        stored: jax.Array = _quantize(_anonymous(meta), x)
+        stored: jax.Array = _quantize(_anonymous(meta), reals)
     return stored
 
 
-def dequantize(meta: TensorMeta, q: Any, dtype: Any = jnp.float32) -> jax.Array:
+def dequantize(meta: TensorMeta, q: object, dtype: object = jnp.float32) -> jax.Array:
     """The real values for stored ones.
 
     Args:
@@ -53,7 +52,7 @@ def dequantize(meta: TensorMeta, q: Any, dtype: Any = jnp.float32) -> jax.Array:
     return real_values(meta, q, dtype)
 
 
-def real_values(meta: TensorMeta, q: Any, dtype: Any) -> jax.Array:
+def real_values(meta: TensorMeta, q: object, dtype: object) -> jax.Array:
     """`dequantize`, for stored values that are known to fit, without a look at the scales."""
     dtype = as_float_dtype(dtype)
     require_buildable(dtype)
@@ -62,7 +61,7 @@ def real_values(meta: TensorMeta, q: Any, dtype: Any) -> jax.Array:
     return real
 
 
-def fake_quant(meta: TensorMeta, x: Any) -> jax.Array:
+def fake_quant(meta: TensorMeta, x: object) -> jax.Array:
     """Real values, quantized and dequantized, for training with quantization in view.
 
     Args:
@@ -79,18 +78,17 @@ def fake_quant(meta: TensorMeta, x: Any) -> jax.Array:
     >>> jm.fake_quant(jm.TensorMeta((2,), "int8", quant=jm.QuantParams(0.5)), [0.6, 100.0])
     Array([ 0.5, 63.5], dtype=float32)
     """
-    x = _checked_reals(meta, x)
+    reals = _checked_reals(meta, x)
     with locating(meta.name), explicit_transfers():
-        real: jax.Array = _fake_quant(_anonymous(meta), x)
+        real: jax.Array = _fake_quant(_anonymous(meta), reals)
     return real
 
 
 def require_quantized(meta: TensorMeta) -> None:
     require_meta(meta)
-    if meta.quant is None:
-        raise MetaError(f"{meta} is not quantized; use calibrate, or .replace(quant=...)")
+    quant = quant_of(meta)
     try:
-        require_usable_scale(meta.quant)
+        require_usable_scale(quant)
     except MetaError as error:
         raise located(meta.name, error) from None
 
@@ -101,76 +99,93 @@ def _anonymous(meta: TensorMeta) -> TensorMeta:
     return altered(meta, name=None, sharding=None, const=False, bounds=None)
 
 
-def _checked_reals(meta: TensorMeta, x: Any) -> Any:
+def _checked_reals(meta: TensorMeta, values: object) -> jax.Array | HostArray:
     require_quantized(meta)
-    if isinstance(x, jax.Array):
-        x = as_reals(x)
+    if isinstance(values, jax.Array):
+        reals = as_reals(values)
     else:
         with locating(meta.name):
-            x = as_reals(x, saturates_from=_reach(meta))
-    if x.shape != array_spec(meta).shape:
-        check(TensorMeta(meta.storage_shape, None, name=meta.name), x)
-    return x
+            reals = as_reals(values, saturates_from=_saturating_magnitude(meta))
+    if reals.shape != array_spec(meta).shape:
+        check(TensorMeta(meta.storage_shape, None, name=meta.name), reals)
+    return reals
 
 
-def _reach(meta: Any) -> float:
+def _saturating_magnitude(meta: TensorMeta) -> float:
     """A magnitude beyond which every real value saturates."""
-    low, high = stored_range(meta.dtype, meta.quant.bits, meta.quant.narrow)
-    return (scale_extremes(meta.quant) or (0, math.inf))[1] * (high - low + 1)
+    quant = quant_of(meta)
+    extremes = scale_extremes(quant)
+    if extremes is None:
+        return math.inf
+    _, largest_scale = extremes
+    low, high = stored_range(meta.dtype, quant.bits, quant.narrow)
+    return largest_scale * (high - low + 1)
 
 
-def as_reals(x: Any, *, saturates_from: float = math.inf) -> Any:
-    """Floats as JAX holds them. One that overflows on the way must be as good as infinite."""
-    x = as_array(x)
-    kind = "object" if x.dtype == object else traits(as_dtype(x)).kind
+def as_reals(values: object, *, saturates_from: float = math.inf) -> jax.Array | HostArray:
+    """`values` in a float dtype that JAX holds.
+
+    Narrowing float64 may overflow. That is an error, unless the value would saturate anyway.
+    """
+    array = as_array(values)
+    kind = "object" if array.dtype == object else traits(as_dtype(array)).kind
     if kind not in ("float", "int"):
-        raise TypeError(f"expected an array of real numbers, found {x.dtype}")
+        raise TypeError(f"expected an array of real numbers, found {array.dtype}")
     if kind == "int":
-        return x.astype(as_dtype(float))
-    if isinstance(x, jax.Array) or (held := canonical_dtype(as_dtype(x))) == x.dtype:
-        return x
+        return array.astype(as_dtype(float))
+    if isinstance(array, jax.Array):
+        return array
+    narrow_dtype = canonical_dtype(as_dtype(array))
+    if narrow_dtype == array.dtype:
+        return array
     with np.errstate(over="ignore"):
-        narrow = x.astype(held)
-    if np.isinf(narrow).any():
-        lost = x[np.isinf(narrow) & (abs(x) < saturates_from)]
+        narrowed = array.astype(narrow_dtype)
+    if np.isinf(narrowed).any():
+        lost = array[np.isinf(narrowed) & (abs(array) < saturates_from)]
         if lost.size:
             raise MetaError(
-                f"the value {lost[0]:g} is beyond {held}, to which JAX narrows it; "
+                f"the value {lost[0]:g} is beyond {narrow_dtype}, to which JAX narrows it; "
                 "turn on jax_enable_x64, or rescale the tensor"
             )
-    return narrow
+    return narrowed
 
 
-def _parameters(meta: TensorMeta, x: Any) -> tuple[Any, Any]:
-    """The scale and the zero point for `x`. Spread over all of it, they are split as it is."""
-    sharding = jax.typeof(x).sharding
-    scale, zero_point = [
-        jax.sharding.reshard(values, sharding)
-        if values.shape == x.shape and sharding.mesh.explicit_axes
-        else values
-        for values in (spread(jnp, meta, field, x.shape) for field in ("scale", "zero_point"))
-    ]
-    return scale, zero_point
+def _parameters_for(meta: TensorMeta, array: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The scale and the zero point. One that has the shape of `array` gets its Explicit splits."""
+    sharding = jax.typeof(array).sharding
+
+    def split_alike(parameter: jax.Array) -> jax.Array:
+        if parameter.shape == array.shape and sharding.mesh.explicit_axes:
+            parameter = jax.sharding.reshard(parameter, sharding)
+        return parameter
+
+    scale, zero_point = scale_and_zero_point(jnp, meta, array.shape)
+    return split_alike(scale), split_alike(zero_point)
 
 
 @jax.jit
-def _quantize(meta: TensorMeta, x: Any) -> Any:
-    meta, x = jax.lax.stop_gradient((meta, from_storage(jnp, meta, x)))
-    return to_storage(jnp, meta, encode(jnp, meta, x, *_parameters(meta, x))[0])
+def _quantize(meta: TensorMeta, reals: jax.Array) -> jax.Array:
+    meta, reals = jax.lax.stop_gradient((meta, from_storage(jnp, meta, reals)))
+    scale, zero_point = _parameters_for(meta, reals)
+    stored, _ = encode(jnp, meta, reals, scale, zero_point)
+    return to_storage(jnp, meta, stored)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _dequantize(meta: TensorMeta, q: Any, dtype: DType) -> Any:
-    q = from_storage(jnp, meta, q)
-    return to_storage(jnp, altered(meta, quant=None), decode(q, *_parameters(meta, q), dtype))
+def _dequantize(meta: TensorMeta, stored: jax.Array, dtype: DType) -> jax.Array:
+    stored = from_storage(jnp, meta, stored)
+    scale, zero_point = _parameters_for(meta, stored)
+    return to_storage(jnp, altered(meta, quant=None), decode(stored, scale, zero_point, dtype))
 
 
 @jax.jit
-def _fake_quant(meta: TensorMeta, x: Any) -> Any:
-    x = from_storage(jnp, meta, x)
-    meta, fixed = jax.lax.stop_gradient((meta, x))
-    parameters = _parameters(meta, x)
-    stored, is_inside = encode(jnp, meta, fixed, *parameters)
+def _fake_quant(meta: TensorMeta, reals: jax.Array) -> jax.Array:
+    reals = from_storage(jnp, meta, reals)
+    meta, constant = jax.lax.stop_gradient((meta, reals))
+    scale, zero_point = _parameters_for(meta, reals)
+    stored, is_inside = encode(jnp, meta, constant, scale, zero_point)
     # On a GPU, XLA may skip a conversion to a narrow float that is converted straight back.
-    real = decode(jax.lax.optimization_barrier(stored), *parameters, x.dtype)
-    return to_storage(jnp, altered(meta, quant=None), real + jnp.where(is_inside, x - fixed, 0))
+    rounded = decode(jax.lax.optimization_barrier(stored), scale, zero_point, reals.dtype)
+    # This term is 0, and its gradient is 1 inside the range.
+    straight_through = jnp.where(is_inside, reals - constant, 0)
+    return to_storage(jnp, altered(meta, quant=None), rounded + straight_through)

@@ -1,20 +1,20 @@
-"""`from_data` and `to_bytes`."""
+"""`from_data`."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from types import ModuleType
+from typing import overload
 
 import jax
 import numpy as np
 
-from ..._check.checks import check
 from ..._check.comparison import Comparison
 from ..._check.dims import DimSolver
 from ..._check.pairing import ComparedLeaf, ComparedTree, pairs, side_of
 from ..._check.report import Mismatch
-from ..._meta.arrays import buffers_of, has_values, is_concrete, is_tensor, is_torch
+from ..._meta.arrays import buffers_of, is_concrete, is_torch
 from ..._meta.containers import require_no_hidden_tensors
-from ..._meta.dtypes import as_dtype, traits
-from ..._meta.errors import MetaError, locating
+from ..._meta.dtypes import traits
+from ..._meta.errors import MetaError
 from ..._meta.flat import FlatTree
 from ..._meta.host import HostArray, as_array, fetch, to_numpy
 from ..._meta.paths import flatten_with_paths
@@ -23,21 +23,22 @@ from ..._meta.quant import stored_range
 from ..._meta.shapes import as_shape, format_shape, static
 from ..._meta.tensor import TensorMeta, known_dtype
 from ..._meta.tree import flat_view, tree_of
+from ..._meta.types import PyTree
 from ..._meta.value import altered, is_value
-from ..casting import cast_checked
-from ..placing import place
-from ..resolving import library_of, require_dtype, require_real, resolve
-from . import raw_bytes
-from .shaping import Data
+from ..placing import BuiltArray, Target, place
+from ..resolving import DeviceOption, library_of, require_dtype, require_real, resolve
+from .inputs import GivenData, compare_dtypes, given_data
+from .shaping import stored_shapes, values_in_shape
+from .shares import WHOLE, ProcessShare
 
 
 @overload
 def from_data(
     metas: TensorMeta,
-    data: Any,
+    data: object,
     *,
     shape: Sequence[int] | None = None,
-    device: Any = None,
+    device: DeviceOption = None,
     xp: None = None,
     copy: bool | None = True,
     local: bool = False,
@@ -46,26 +47,26 @@ def from_data(
 @overload
 def from_data(
     metas: object,
-    data: Any,
+    data: object,
     *,
     shape: Sequence[int] | None = None,
-    device: Any = None,
-    xp: Any = None,
+    device: DeviceOption = None,
+    xp: ModuleType | None = None,
     copy: bool | None = True,
     local: bool = False,
     cast: bool = False,
-) -> Any: ...
+) -> PyTree: ...
 def from_data(
-    metas: Any,
-    data: Any,
+    metas: PyTree,
+    data: object,
     *,
     shape: Sequence[int] | None = None,
-    device: Any = None,
-    xp: Any = None,
+    device: DeviceOption = None,
+    xp: ModuleType | None = None,
     copy: bool | None = True,
     local: bool = False,
     cast: bool = False,
-) -> Any:
+) -> PyTree:
     """Arrays that hold your data, checked against the metas and placed as they say.
 
     Args:
@@ -97,30 +98,33 @@ def from_data(
     if local and library != "jax":
         raise MetaError(f"local=True makes a sharded JAX array, which {library} cannot hold")
     comparison = Comparison()
-    flat, found = _data_for(flat, data, comparison)
+    flat, data_by_tensor = _pair_with_data(flat, data, comparison)
 
-    def take(path: str, meta: TensorMeta, given: Any) -> Data:
+    def accept(path: str, meta: TensorMeta, own_data: object) -> GivenData:
         require_dtype(known_dtype(meta), "data", library)
-        sharding = (find_device(device) or meta.sharding) if local else None
-        if local and sharding is None:
-            raise MetaError("local=True needs a sharding, to tell which part this process holds")
-        source = Data(path, meta, given, sharding and require_real(sharding), cast=cast)
-        source.compare(comparison)
-        return source
+        share = _local_share(meta, device) if local else WHOLE
+        given = given_data(meta, own_data, share, cast=cast)
+        compare_dtypes(path, given, comparison)
+        return given
 
-    def as_stored(_: str, meta: TensorMeta, source: Data) -> TensorMeta:
+    def meta_of_array(_: str, meta: TensorMeta, stored_shape: tuple[int, ...]) -> TensorMeta:
         sharding = meta.sharding if device is None and library != "numpy" else None
         return meta.replace(
-            shape=source.shape, sharding=sharding, layout=None, quant=None, bounds=None
+            shape=stored_shape, sharding=sharding, layout=None, quant=None, bounds=None
         )
 
-    sources = flat.each(take, found)
-    _infer_flat_shapes(sources, comparison)
-    targets = resolve(flat.with_metas(flat.each(as_stored, sources)), "data", library, device)
-    return flat.rebuild(flat.each(lambda _, __, *row: _deliver(*row, copy=copy), sources, targets))
+    def make_array(
+        _: str, __: TensorMeta, given: GivenData, stored_shape: tuple[int, ...], target: Target
+    ) -> BuiltArray:
+        return _placed(given, values_in_shape(given, stored_shape), target, copy=copy)
+
+    givens = flat.each(accept, data_by_tensor)
+    shapes = stored_shapes(flat, givens, comparison)
+    targets = resolve(flat.with_metas(flat.each(meta_of_array, shapes)), "data", library, device)
+    return flat.rebuild(flat.each(make_array, givens, shapes, targets))
 
 
-def _with_shape(flat: FlatTree, shape: Any) -> FlatTree:
+def _with_shape(flat: FlatTree, shape: Sequence[int]) -> FlatTree:
     if not (flat.is_lone and flat.metas):
         raise MetaError("shape= is for one tensor; bind a tree's dims instead")
     (meta,) = flat.metas
@@ -132,61 +136,68 @@ def _with_shape(flat: FlatTree, shape: Any) -> FlatTree:
     return flat.with_metas([altered(meta, shape=sizes)])
 
 
-def _data_for(flat: FlatTree, data: Any, comparison: Comparison) -> tuple[FlatTree, list[Any]]:
-    """The tree, carrying the data's own scalars where it carried any, and each tensor's data."""
+def _pair_with_data(
+    flat: FlatTree, data: PyTree, comparison: Comparison
+) -> tuple[FlatTree, list[object]]:
+    """The metas, and each tensor's data, which is found by its path.
+
+    A Python scalar that the metas only carry along, such as a step count, takes the data's value.
+    """
     if flat.is_lone and flat.metas:
         return flat, [data]
-    whole = set(flat.paths)
-    paths, values, treedef = flatten_with_paths(data, is_value, whole=whole)
-    others = {path: x for path, x in zip(paths, values, strict=True) if path not in whole}
-    require_no_hidden_tensors(others, others.values())
-    offered = [
-        None if callable(v) else ComparedLeaf(p, v, True)
-        for p, v in zip(paths, values, strict=True)
-    ]
-    side = side_of(tree_of(flat))
-    positions = {id(leaf): position for position, leaf in enumerate(side.leaves)}
-    found, leaves = [], list(flat.leaves)
-    for wanted, leaf in pairs(side, ComparedTree(offered, treedef)):
-        if wanted and leaf and wanted.is_tensor:
-            found.append(leaf.value)
-        elif wanted and leaf:
-            leaves[positions[id(wanted)]] = leaf.value
-        elif wanted:
-            comparison.record(Mismatch(wanted.path, "missing", wanted.meta, None))
-        elif leaf:
-            comparison.record(Mismatch(leaf.path, "extra", None, leaf.rough_meta))
+    data_tree = _flatten_data(data, tensor_paths=set(flat.paths))
+    meta_tree = side_of(tree_of(flat))
+    positions = {id(leaf): position for position, leaf in enumerate(meta_tree.leaves)}
+    leaves = list(flat.leaves)
+    data_by_tensor = []
+    for meta_leaf, data_leaf in pairs(meta_tree, data_tree):
+        if meta_leaf and data_leaf:
+            if meta_leaf.is_tensor:
+                data_by_tensor.append(data_leaf.value)
+            else:
+                leaves[positions[id(meta_leaf)]] = data_leaf.value
+        elif meta_leaf:
+            comparison.record(Mismatch(meta_leaf.path, "missing", meta_leaf.meta, None))
+        elif data_leaf:
+            comparison.record(Mismatch(data_leaf.path, "extra", None, data_leaf.rough_meta))
     if comparison.found:
-        comparison.total = len(found) + len(comparison.found)
+        comparison.total = len(data_by_tensor) + len(comparison.found)
         comparison.require()
-    return FlatTree(flat.structure, leaves, flat.leaf_paths), found
+    return FlatTree(flat.structure, leaves, flat.leaf_paths), data_by_tensor
 
 
-def _infer_flat_shapes(sources: list[Data], comparison: Comparison) -> None:
-    """One tensor's count may bind a name that tells another's shape, so this goes in rounds."""
-    waiting, is_stuck = sources, False
-    while True:
-        comparison.require()
-        before = len(waiting)
-        waiting = [source for source in waiting if source.shape is None]
-        if not waiting:
-            return
-        for source in waiting:
-            with locating(source.path):
-                source.infer(comparison.dims, is_last_chance=is_stuck)
-        is_stuck = len(waiting) == before and all(source.shape is None for source in waiting)
+def _flatten_data(data: PyTree, tensor_paths: set[str]) -> ComparedTree:
+    """The leaves of `data`. A list at a tensor's path is that tensor's rows, and so one leaf."""
+    paths, values, structure = flatten_with_paths(data, is_value, whole=tensor_paths)
+    leaves: list[ComparedLeaf | None] = []
+    for path, value in zip(paths, values, strict=True):
+        if path not in tensor_paths:
+            require_no_hidden_tensors([path], [value])
+        leaves.append(None if callable(value) else ComparedLeaf(path, value, True))
+    return ComparedTree(leaves, structure)
 
 
-def _deliver(source: Data, target: Any, *, copy: bool | None) -> Any:
-    values = source.values()
-    if source.meta.quant is not None and not isinstance(values, jax.core.Tracer):
-        require_stored_range(source.meta, as_array(values))
-    result = place(fetch(values) if source.share else values, target, copy=bool(copy))
-    if copy is False and 0 not in target.shape and not _shares_memory(result, source.original):
+def _local_share(meta: TensorMeta, device: DeviceOption) -> ProcessShare:
+    sharding = find_device(device) or meta.sharding
+    if sharding is None:
+        raise MetaError("local=True needs a sharding, to tell which part this process holds")
+    return ProcessShare.under(require_real(sharding))
+
+
+def _placed(
+    given: GivenData, values: BuiltArray, target: Target, *, copy: bool | None
+) -> BuiltArray:
+    if given.meta.quant is not None and not isinstance(values, jax.core.Tracer):
+        require_stored_range(given.meta, as_array(values))
+    if given.share != WHOLE:
+        values = fetch(values)  # JAX takes a process's part only from the host
+    result = place(values, target, copy=bool(copy))
+    if copy is False and 0 not in target.shape and not _shares_memory(result, given.original):
         raise MetaError(
-            "copy=False, but the result cannot share the data's memory. That takes an array or "
-            "bytes in the right place and byte order; JAX also needs them row-major, in whole "
-            "bytes and aligned to 64. Leave copy=True, or pass copy=None"
+            "copy=False, but the result cannot share the data's memory. That needs an array or "
+            "bytes on the result's device, in this machine's byte order. JAX also needs them "
+            "row-major, aligned to 64 bytes, and of a dtype of 8 bits or more. "
+            "Leave copy=True, or pass copy=None"
         )
     return result
 
@@ -206,46 +217,23 @@ def require_stored_range(meta: TensorMeta, values: jax.Array | HostArray) -> Non
             raise MetaError(f"the value {value:.10g} is outside the stored range, {low} to {high}")
 
 
-def _shares_memory(result: Any, original: Any) -> bool:
-    def addresses(array: Any) -> set[int]:
-        if is_concrete(array):
-            return set(buffers_of(array))
-        if is_torch(array):
-            return {array.data_ptr()}
-        return {array.ctypes.data} if isinstance(array, np.ndarray) else set()
-
+def _shares_memory(result: BuiltArray, original: object) -> bool:
     if result is original:
         return True
-    found = addresses(result)
-    if isinstance(original, np.ndarray) and found:
+    addresses = _addresses_of(result)
+    if not addresses:
+        return False
+    if isinstance(original, np.ndarray):
         low, high = np.lib.array_utils.byte_bounds(original)
-        return all(low <= address < high for address in found)
-    return bool(found) and found <= addresses(original)
+        return all(low <= address < high for address in addresses)
+    return addresses <= _addresses_of(original)
 
 
-def to_bytes(meta: TensorMeta, array: Any) -> bytes:
-    """An array's raw bytes, which `from_data` reads back.
-
-    Args:
-        meta: What `array` must match.
-        array: A JAX, NumPy or PyTorch array.
-
-    Returns:
-        The elements, row-major, little-endian and packed with no gaps.
-
-    Raises:
-        MismatchError: `array` does not match `meta`.
-        MetaError: It is a tracer, or other processes hold parts of it.
-
-    >>> nibbles = jm.TensorMeta((3,), "int4")
-    >>> jm.to_bytes(nibbles, jm.from_data(nibbles, [1, 2, 3])).hex()
-    '2103'
-    """
-    if not isinstance(meta, TensorMeta):
-        raise TypeError(f"to_bytes takes one TensorMeta, found {type(meta).__name__}")
-    if is_value(array) or (is_tensor(array) and not has_values(array)):
-        raise TypeError(f"expected an array, found the description {array}")
-    check(meta, array)
-    dtype = ComparedLeaf("", array, True).meta.dtype if meta.dtype is None else meta.dtype
-    values = fetch(array if is_tensor(array) else cast_checked(array, dtype))
-    return raw_bytes.pack(values, as_dtype(np.uint32) if traits(dtype).kind == "key" else dtype)
+def _addresses_of(array: object) -> set[int]:
+    if is_concrete(array):
+        return set(buffers_of(array))
+    if is_torch(array):
+        return {array.data_ptr()}
+    if isinstance(array, np.ndarray):
+        return {array.ctypes.data}
+    return set()

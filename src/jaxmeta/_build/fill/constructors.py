@@ -1,42 +1,48 @@
 """`zeros`, `ones` and `full`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Literal, overload
+from types import ModuleType
+from typing import Literal, overload
 
 import jax
 
-from ..._meta.dtypes import traits
+from ..._meta.arrays import ArraySpec
 from ..._meta.settings import is_tracing, settings
 from ..._meta.tensor import TensorMeta, array_spec, is_encoded
 from ..._meta.tree import TreeMeta, flat_view
+from ..._meta.types import PyTree
 from ..._meta.value import per_value
 from ..casting import SCALARS, scalar_if_possible
 from ..memory import require_room
-from ..resolving import Verb, library_of, resolve
+from ..resolving import DeviceOption, Verb, library_of, resolve
 from .cache import PLANS
-from .plans import MAX_TEMPLATE_BYTES, Plan
-from .programs import constant_program
+from .plans import FillPlan
 from .seeds import needs_encoding
-
-# Finding a plan costs about as much as making one small array. A program of its own spares that,
-# and this many calls pay for compiling it.
-CALLS_BEFORE_DIRECT = 1000
 
 
 @overload
 def zeros(
     metas: TensorMeta,
     *,
-    device: Any = None,
+    device: DeviceOption = None,
     xp: None = None,
     skip_unsupported: Literal[False] = False,
 ) -> jax.Array: ...
 @overload
 def zeros(
-    metas: object, *, device: Any = None, xp: Any = None, skip_unsupported: bool = False
-) -> Any: ...
-def zeros(metas: Any, *, device: Any = None, xp: Any = None, skip_unsupported: bool = False) -> Any:
+    metas: object,
+    *,
+    device: DeviceOption = None,
+    xp: ModuleType | None = None,
+    skip_unsupported: bool = False,
+) -> PyTree: ...
+def zeros(
+    metas: PyTree,
+    *,
+    device: DeviceOption = None,
+    xp: ModuleType | None = None,
+    skip_unsupported: bool = False,
+) -> PyTree:
     """New arrays of zeros, made by compiled programs and born in their shards.
 
     Args:
@@ -62,15 +68,25 @@ def zeros(metas: Any, *, device: Any = None, xp: Any = None, skip_unsupported: b
 def ones(
     metas: TensorMeta,
     *,
-    device: Any = None,
+    device: DeviceOption = None,
     xp: None = None,
     skip_unsupported: Literal[False] = False,
 ) -> jax.Array: ...
 @overload
 def ones(
-    metas: object, *, device: Any = None, xp: Any = None, skip_unsupported: bool = False
-) -> Any: ...
-def ones(metas: Any, *, device: Any = None, xp: Any = None, skip_unsupported: bool = False) -> Any:
+    metas: object,
+    *,
+    device: DeviceOption = None,
+    xp: ModuleType | None = None,
+    skip_unsupported: bool = False,
+) -> PyTree: ...
+def ones(
+    metas: PyTree,
+    *,
+    device: DeviceOption = None,
+    xp: ModuleType | None = None,
+    skip_unsupported: bool = False,
+) -> PyTree:
     """New arrays of ones, made by compiled programs and born in their shards.
 
     Args:
@@ -94,19 +110,29 @@ def ones(metas: Any, *, device: Any = None, xp: Any = None, skip_unsupported: bo
 @overload
 def full(
     metas: TensorMeta,
-    value: Any,
+    value: object,
     *,
-    device: Any = None,
+    device: DeviceOption = None,
     xp: None = None,
     skip_unsupported: Literal[False] = False,
 ) -> jax.Array: ...
 @overload
 def full(
-    metas: object, value: Any, *, device: Any = None, xp: Any = None, skip_unsupported: bool = False
-) -> Any: ...
+    metas: object,
+    value: object,
+    *,
+    device: DeviceOption = None,
+    xp: ModuleType | None = None,
+    skip_unsupported: bool = False,
+) -> PyTree: ...
 def full(
-    metas: Any, value: Any, *, device: Any = None, xp: Any = None, skip_unsupported: bool = False
-) -> Any:
+    metas: PyTree,
+    value: object,
+    *,
+    device: DeviceOption = None,
+    xp: ModuleType | None = None,
+    skip_unsupported: bool = False,
+) -> PyTree:
     """New arrays of one value. Another value compiles nothing new.
 
     Args:
@@ -129,8 +155,8 @@ def full(
     return _construct(metas, "full", value, device, xp, skip_unsupported)
 
 
-class _Specs(tuple[Any, ...]):
-    """The array type of each tensor in a tree, hashed once."""
+class _TreeSpecs(tuple[ArraySpec, ...]):
+    """The array type of each tensor in a tree. A plain tuple would hash them all on every call."""
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -140,66 +166,75 @@ class _Specs(tuple[Any, ...]):
         return self._hash
 
 
-class _Request:
-    """What a call needs to know of its metas."""
+class _MetasToFill:
+    """What a constructor needs to know of its metas. It is kept with a meta or a `TreeMeta`."""
 
-    def __init__(self, metas: Any) -> None:
-        self.flat = flat = flat_view(metas)
-        self.is_single = flat.is_lone and bool(flat.metas)
-        self.specs = (
-            array_spec(flat.metas[0]) if self.is_single else _Specs(map(array_spec, flat.metas))
-        )
-        self.encoded = {i: meta for i, meta in enumerate(flat.metas) if is_encoded(meta)}
-        self.path_of = flat.paths.__getitem__
-        self.calls = 0
-        self.direct: dict[Verb, Callable[[], Any]] = {}
+    def __init__(self, metas: PyTree) -> None:
+        self.flat = flat_view(metas)
+        self.path_of = self.flat.paths.__getitem__
+        self.is_one_tensor = self.flat.is_lone and bool(self.flat.metas)
+        self.specs: ArraySpec | _TreeSpecs
+        if self.is_one_tensor:
+            self.specs = array_spec(self.flat.metas[0])
+        else:
+            self.specs = _TreeSpecs(map(array_spec, self.flat.metas))
+        # The quantized and the padded tensors, by position.
+        self.encoded: dict[int, TensorMeta] = {}
+        for position, meta in enumerate(self.flat.metas):
+            if is_encoded(meta):
+                self.encoded[position] = meta
+
+    def encoded_for(self, value: object) -> dict[int, TensorMeta]:
+        """Those of the `encoded` tensors that do not simply store `value` in every element."""
+        encoded = {}
+        for position, meta in self.encoded.items():
+            if needs_encoding(meta, value):
+                encoded[position] = meta
+        return encoded
 
 
-_request_of = per_value(_Request)
+_kept_metas_to_fill = per_value(_MetasToFill)
 
 
-def _construct(metas: Any, verb: Verb, value: Any, device: Any, xp: Any, skip: bool) -> Any:
-    is_meta = type(metas) is TensorMeta or type(metas) is TreeMeta
-    request = _request_of(metas) if is_meta else _Request(metas)
-    if verb in request.direct and device is None and xp is None:
-        return request.direct[verb]()
+def _construct(
+    metas: PyTree,
+    verb: Verb,
+    value: object,
+    device: DeviceOption,
+    xp: ModuleType | None,
+    skip_unsupported: bool,
+) -> PyTree:
+    if type(metas) is TensorMeta or type(metas) is TreeMeta:
+        wanted = _kept_metas_to_fill(metas)
+    else:
+        wanted = _MetasToFill(metas)
     library = "jax" if xp is None else library_of(xp)
     if not isinstance(value, SCALARS):
         value = scalar_if_possible(value)
-    encoded = request.encoded
+    encoded = wanted.encoded
     if encoded:
-        encoded = {i: meta for i, meta in encoded.items() if needs_encoding(meta, value)}
-    is_kept = library == "jax" and isinstance(value, SCALARS) and not encoded and not is_tracing()
-    key = (request.specs, verb, device, skip, settings()) if is_kept else None
-    plan = PLANS.get(key)
+        encoded = wanted.encoded_for(value)
+
+    is_cached = library == "jax" and isinstance(value, SCALARS) and not encoded and not is_tracing()
+    key = plan = None
+    if is_cached:
+        key = (wanted.specs, verb, device, skip_unsupported, settings())
+        plan = PLANS.get(key)
     if plan is None:
-        targets = resolve(request.flat, verb, library, device, skip_unsupported=skip)
+        targets = resolve(wanted.flat, verb, library, device, skip_unsupported=skip_unsupported)
         if library != "jax" or not is_tracing():
             require_room(targets)
-        plan = Plan(
+        plan = FillPlan(
             targets,
-            in_tree=not request.is_single,
+            in_tree=not wanted.is_one_tensor,
             encoded=encoded,
-            for_scalars=is_kept,
+            is_cached=is_cached,
             is_constant=verb != "full",
         )
-        if is_kept:
+        if is_cached:
             PLANS.add(key, plan)
-    arrays = plan.run(value, request.path_of)
-    if not request.is_single:
-        return request.flat.rebuild(arrays)
-    request.calls += 1
-    if request.calls > CALLS_BEFORE_DIRECT and is_kept and verb != "full":
-        (meta,) = request.flat.metas
-        if arrays[0] is not None and _is_direct(meta):
-            request.direct[verb] = constant_program(meta.shape, meta.dtype, value)
-    return arrays[0]
 
-
-def _is_direct(meta: TensorMeta) -> bool:
-    """Whether `jnp.full` gives the same as a plan under all of JAX's settings."""
-    if meta.sharding is not None or meta.weak_type or is_encoded(meta) or array_spec(meta).varying:
-        return False
-    row = traits(meta.dtype)
-    is_narrow = row.kind in ("bool", "int", "float") and row.bits in (8, 16, 32)
-    return is_narrow and meta.is_static and meta.nbytes <= MAX_TEMPLATE_BYTES
+    arrays = plan.run(value, wanted.path_of)
+    if wanted.is_one_tensor:
+        return arrays[0]
+    return wanted.flat.rebuild(arrays)

@@ -1,13 +1,15 @@
 """Plans: all that can be worked out for a list of targets before the fill value is known."""
 
+from __future__ import annotations
+
 import collections
 import functools
 import math
-import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from jax.sharding import NamedSharding, PartitionSpec
+import jax
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from ..._meta.dtypes import traits
 from ..._meta.errors import MetaError, located
@@ -15,34 +17,41 @@ from ..._meta.placement import is_offloaded, platform_of
 from ..._meta.settings import default_device, is_tracing, needs_own_settings, own_settings
 from ..._meta.tensor import TensorMeta
 from ..casting import scalar_caster
-from ..placing import Target, place
-from .programs import batches, host_views, over_tracers, program
-from .seeds import ScalarSeed, plain_seed, real_seed, seed_dtype
+from ..placing import BuiltArray, Target, place
+from .programs import batches, fill_on_host, fill_tracers, program
+from .seeds import ScalarSeeder, Seed, plain_seed, real_seed, seed_dtype
 
 # On the CPU, each shape that XLA broadcasts to costs 10 ms or more of code generation, and a copy
-# costs none. So small arrays are copied from a template made on the host.
+# costs none. So a small array is copied from a template: a seed of its full shape.
 MAX_TEMPLATE_BYTES = 2**18
 MAX_TEMPLATE_BYTES_PER_PLAN = 2**23
 _BYTES_PER_LEAF = 256  # what a plan and its key hold for each leaf, rounded up
 
-PathOf = Callable[[int], str]
+# A tensor's position is its index among the plan's targets. This gives its path, for an error.
+PathOf: TypeAlias = Callable[[int], str]
+# Tensors with equal targets share a seed, which is filed under the position of the first.
+Seeds: TypeAlias = dict[int, Seed]
 
 
-class Step(NamedTuple):
-    """One call that makes the arrays at `positions`. Seeds go by their first tensor's position."""
+class FillStep(NamedTuple):
+    """One call, `make(*seeds, *old_arrays)`, which gives the arrays for `positions`."""
 
-    make: Callable[..., Sequence[Any]]
-    seeds: Sequence[int]
+    make: Callable[..., Sequence[BuiltArray]]
+    seed_positions: Sequence[int]
     positions: Sequence[int]
-    takes_old: bool
+    takes_old_arrays: bool
 
 
-class Plan:
-    """Fills an array for each target with one value. A `None` target gives `None`.
+class FillPlan:
+    """Makes an array for each target, all filled with one value. A `None` target gives `None`.
 
-    `encoded` has the metas of the tensors whose stored values are not the value itself, and
-    `reused` the positions at which `run` is given an old array to write over. A plan `for_scalars`
-    is run many times, outside any trace; if it `is_constant`, with the same value each time.
+    Args:
+        targets: The arrays to make.
+        in_tree: Whether they are a tree's, whose fill value must be a scalar.
+        encoded: By position, the metas whose stored values differ from the fill value.
+        reused: The positions at which `run` is given an old array to write over.
+        is_cached: Whether the plan is run many times, with scalars and outside any trace.
+        is_constant: Whether the value is the same each time, so that the seeds can be kept too.
     """
 
     def __init__(
@@ -52,122 +61,161 @@ class Plan:
         in_tree: bool,
         encoded: Mapping[int, TensorMeta],
         reused: Collection[int] = (),
-        for_scalars: bool,
+        is_cached: bool,
         is_constant: bool,
     ) -> None:
-        self.nbytes = _BYTES_PER_LEAF * len(targets)
-        self._in_tree, self._for_scalars = in_tree, for_scalars
-        self._is_constant, self._is_traced = is_constant and for_scalars, is_tracing()
-        self._template_bytes = 0
-        self._casts: dict[int, Callable[[Any], Any]] = {}
-        self._steps: list[Step] = []
-        self._unplaced: list[tuple[int, Target]] = []
-        self._kept: dict[int, Any] = {}
-        self._witness: Any = None
+        self._in_tree = in_tree
+        self._is_cached = is_cached
+        self._keeps_seeds = is_cached and is_constant
+        self._is_traced = is_tracing()
         self._needs_own_settings = needs_own_settings()
 
-        # An encoded tensor has a seed of its own, and a program that others of its type share.
-        groups: dict[Any, dict[Target, list[int]]] = collections.defaultdict(dict)
-        for position, target in enumerate(targets):
-            if target is not None:
-                group = groups[position in reused, position if position in encoded else None]
-                group.setdefault(target, []).append(position)
-        for (is_reused, position), positions_of in groups.items():
-            self._add(positions_of, encoded.get(position), is_reused=is_reused)
-        # So that an error names the first tensor that refuses the value.
-        self._casts = dict(sorted(self._casts.items()))
+        self._seeders: dict[int, Callable[[object], Seed]] = {}
+        self._steps: list[FillStep] = []
+        self._left_to_place: dict[int, Target] = {}
+        self._template_bytes = 0
+        for (is_reused, encoded_position), group in _groups(targets, encoded, reused).items():
+            meta = None if encoded_position is None else encoded[encoded_position]
+            self._add_steps(group, meta, is_reused=is_reused)
+        # In order, so that an error names the first tensor that refuses the value.
+        self._seeders = dict(sorted(self._seeders.items()))
+        self.nbytes = _BYTES_PER_LEAF * len(targets) + self._template_bytes
 
-        made = [position for step in self._steps for position in step.positions]
-        places = {position: place for place, position in enumerate(made)}
-        # The last output is a `None`, which also keeps `itemgetter` giving a tuple.
-        self._arrange = operator.itemgetter(
-            *(places.get(i, -1) for i in range(len(targets))), -1, -1
-        )
+        self._kept_seeds: Seeds = {}
+        self._kept_on_device: jax.Array | None = None  # one of those, to see if they are deleted
+        self._output_indices = _output_indices(self._steps, len(targets))
         # The commonest plan is one program whose outputs are in order and in place already.
-        is_direct = len(self._steps) == 1 and made == list(range(len(targets)))
-        self._only = self._steps[0].make if is_direct and not (reused or self._unplaced) else None
+        self._only_program = None
+        is_in_order = self._output_indices == list(range(len(targets)))
+        if len(self._steps) == 1 and is_in_order and not reused and not self._left_to_place:
+            self._only_program = self._steps[0].make
 
-    def run(self, value: Any, path_of: PathOf, old: Sequence[Any] = ()) -> Sequence[Any]:
+    def run(
+        self, value: object, path_of: PathOf, old: Sequence[object] = ()
+    ) -> Sequence[BuiltArray | None]:
         """The arrays. A bad value is refused before any of `old` is donated."""
         if self._needs_own_settings:
             with own_settings():
-                return self._make(self._cast(value, path_of), old)
-        if self._only is not None:
-            return self._only(*self._cast(value, path_of).values())
-        return self._make(self._cast(value, path_of), old)
+                return self._make(self._seeds(value, path_of), old)
+        if self._only_program is not None:
+            return self._only_program(*self._seeds(value, path_of).values())
+        return self._make(self._seeds(value, path_of), old)
 
-    def _cast(self, value: Any, path_of: PathOf) -> dict[int, Any]:
-        # People free memory by deleting all of `jax.live_arrays()`.
-        if self._kept and not self._witness.is_deleted():
-            return self._kept
+    def _seeds(self, value: object, path_of: PathOf) -> Seeds:
+        # People free memory by deleting all of `jax.live_arrays()`, which includes kept seeds.
+        if self._kept_on_device is not None and not self._kept_on_device.is_deleted():
+            return self._kept_seeds
         seeds = {}
-        for position, cast in self._casts.items():
+        for position, seeder in self._seeders.items():
             try:
-                seeds[position] = cast(value)
+                seeds[position] = seeder(value)
             except MetaError as error:
                 raise located(path_of(position), error) from None
-        if self._is_constant:
-            for witness in (seed for seed in seeds.values() if hasattr(seed, "is_deleted")):
-                self._witness, self._kept = witness, seeds
+        if self._keeps_seeds:
+            self._kept_seeds = seeds
+            for seed in seeds.values():
+                if isinstance(seed, jax.Array):
+                    self._kept_on_device = seed
         return seeds
 
-    def _make(self, seeds: dict[int, Any], old: Sequence[Any]) -> Sequence[Any]:
-        made: list[Any] = []
-        for make, numbers, positions, takes_old in self._steps:
-            arguments = [seeds[number] for number in numbers]
-            made += (
-                make(*arguments, *[old[i] for i in positions]) if takes_old else make(*arguments)
-            )
-        arrays = list(self._arrange((*made, None))[:-2])
-        for position, target in self._unplaced:
+    def _make(self, seeds: Seeds, old: Sequence[object]) -> Sequence[BuiltArray | None]:
+        outputs: list[BuiltArray | None] = []
+        for step in self._steps:
+            arguments: list[object] = [seeds[position] for position in step.seed_positions]
+            if step.takes_old_arrays:
+                arguments += [old[position] for position in step.positions]
+            outputs += step.make(*arguments)
+        outputs.append(None)  # for the tensors that are skipped
+        arrays = [outputs[index] for index in self._output_indices]
+        for position, target in self._left_to_place.items():
             arrays[position] = place(arrays[position], target, copy=True)
         return arrays
 
-    def _add(
-        self, positions_of: dict[Target, list[int]], meta: TensorMeta | None, *, is_reused: bool
+    def _add_steps(
+        self, group: dict[Target, list[int]], encoded_meta: TensorMeta | None, *, is_reused: bool
     ) -> None:
-        compiled, seed_shardings = {}, {}
-        for target, positions in positions_of.items():
+        to_compile = {}
+        for target, positions in group.items():
             first = positions[0]
-            cast = plain_seed if meta is None else functools.partial(real_seed, meta)
-            self._casts[first] = functools.partial(cast, target, in_tree=self._in_tree)
-            if is_reused and self._is_traced:
-                make = functools.partial(over_tracers, target)
-                self._steps.append(Step(make, [first], positions, takes_old=True))
-                continue
-            # A program's outputs are born in place, unless that is in the host's memory.
-            is_born_in_place = target.library == "jax" and not is_offloaded(target.sharding)
-            if not is_born_in_place or target.varying:
-                self._unplaced += [(position, target) for position in positions]
-            if is_born_in_place or (target.library == "jax" and self._is_traced):
-                compiled[target] = positions
-                if self._for_scalars:
-                    seed = self._scalar_seed(target)
-                    self._casts[first] = seed.caster(is_kept=self._is_constant)
-                    seed_shardings[target] = seed.sharding
+            if encoded_meta is None:
+                seeder = functools.partial(plain_seed, target, in_tree=self._in_tree)
             else:
-                make = functools.partial(host_views, target, len(positions))
-                self._steps.append(Step(make, [first], positions, takes_old=False))
-        for counts, places in batches(compiled):
-            stated = tuple(seed_shardings[t] for t, _ in counts) if self._for_scalars else None
-            seeds = [compiled[target][0] for target, _ in counts]
-            self._steps.append(Step(program(counts, stated, is_reused), seeds, places, is_reused))
+                seeder = functools.partial(real_seed, encoded_meta, target, in_tree=self._in_tree)
+            self._seeders[first] = seeder
 
-    def _scalar_seed(self, target: Target) -> ScalarSeed:
+            if is_reused and self._is_traced:
+                over_old = functools.partial(fill_tracers, target)
+                self._steps.append(FillStep(over_old, [first], positions, takes_old_arrays=True))
+                continue
+            # A program makes its outputs in their shards, but not in the host's memory.
+            is_made_in_place = target.library == "jax" and not is_offloaded(target.sharding)
+            if not is_made_in_place or target.varying:
+                self._left_to_place.update(dict.fromkeys(positions, target))
+            if is_made_in_place or (target.library == "jax" and self._is_traced):
+                to_compile[target] = positions
+            else:
+                on_host = functools.partial(fill_on_host, target, len(positions))
+                self._steps.append(FillStep(on_host, [first], positions, takes_old_arrays=False))
+        self._add_programs(to_compile, is_reused=is_reused)
+
+    def _add_programs(self, group: dict[Target, list[int]], *, is_reused: bool) -> None:
+        seed_shardings: dict[Target, Sharding | None] = {}
+        if self._is_cached:
+            for target, positions in group.items():
+                seeder = self._scalar_seeder(target)
+                self._seeders[positions[0]] = seeder.quickest(is_kept=self._keeps_seeds)
+                seed_shardings[target] = seeder.sharding
+        for batch in batches(group):
+            targets = [target for target, _ in batch.counts]
+            shardings = None
+            if self._is_cached:
+                shardings = tuple(seed_shardings[target] for target in targets)
+            make = program(batch.counts, shardings, is_reused)
+            seed_positions = [group[target][0] for target in targets]
+            self._steps.append(FillStep(make, seed_positions, batch.positions, is_reused))
+
+    def _scalar_seeder(self, target: Target) -> ScalarSeeder:
         sharding, dtype = target.sharding, seed_dtype(target.dtype)
         nbytes = math.prod(target.shape) * dtype.itemsize
-        held = nbytes * (len(sharding.addressable_devices) if sharding else 1)
-        is_template = (
+        device_count = 1 if sharding is None else len(sharding.addressable_devices)
+        uses_template = (
             (platform_of(sharding) or default_device().platform) == "cpu"
             # Keys are always zero, and their program ignores the seed.
             and traits(target.dtype).kind != "key"
             and 0 < nbytes <= MAX_TEMPLATE_BYTES
-            and self._template_bytes + held <= MAX_TEMPLATE_BYTES_PER_PLAN
+            and self._template_bytes + nbytes * device_count <= MAX_TEMPLATE_BYTES_PER_PLAN
         )
-        self._template_bytes += held * is_template
-        self.nbytes += held * is_template
-        if isinstance(sharding, NamedSharding) and not is_template:
+        if uses_template:
+            self._template_bytes += nbytes * device_count
+            return ScalarSeeder(scalar_caster(dtype), dtype, target.shape, sharding)
+        if isinstance(sharding, NamedSharding):
             sharding = NamedSharding(sharding.mesh, PartitionSpec())
-        return ScalarSeed(
-            scalar_caster(dtype), dtype, target.shape if is_template else (), sharding
-        )
+        return ScalarSeeder(scalar_caster(dtype), dtype, (), sharding)
+
+
+def _groups(
+    targets: Sequence[Target | None], encoded: Collection[int], reused: Collection[int]
+) -> dict[tuple[bool, int | None], dict[Target, list[int]]]:
+    """The tensors that can be made in one call, each group as the positions of its targets.
+
+    A group's key is whether its arrays are reused, and the position of its encoded tensor. Such a
+    tensor has scales of its own, so it is alone in its group.
+    """
+    groups: dict[tuple[bool, int | None], dict[Target, list[int]]] = collections.defaultdict(dict)
+    for position, target in enumerate(targets):
+        if target is not None:
+            encoded_position = position if position in encoded else None
+            group = groups[position in reused, encoded_position]
+            group.setdefault(target, []).append(position)
+    return groups
+
+
+def _output_indices(steps: Sequence[FillStep], count: int) -> list[int]:
+    """For each position, the index of its array among all the steps' outputs, or else -1."""
+    indices = [-1] * count
+    next_index = 0
+    for step in steps:
+        for position in step.positions:
+            indices[position] = next_index
+            next_index += 1
+    return indices

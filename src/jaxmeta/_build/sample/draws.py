@@ -5,7 +5,7 @@ dtype's end, and what they draw depends on JAX's settings. So these start from t
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,92 +13,143 @@ import numpy as np
 from jax import lax
 
 from ..._meta.dtypes import DType
+from ..._meta.host import HostArray
 
-Words = tuple[Any, Any]  # two uint32
+Words: TypeAlias = tuple[jax.Array, jax.Array]  # 64 bits for each element, as two uint32
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 
 
-class Law(NamedTuple):
-    """How values are drawn: the working dtype, and which `forms` a float's elements have."""
+class Distribution(NamedTuple):
+    """The part of a draw that is compiled into its program.
 
-    working: DType
-    forms: frozenset[str] = frozenset()
+    The elements of a float tensor may differ in how many finite bounds they have. The program holds
+    code only for the cases that occur.
+    """
+
+    working: DType  # the dtype that the values are drawn in
+    has_normal: bool = False  # for no bound
+    has_exponential: bool = False  # for one bound
+    has_uniform: bool = False  # for two bounds
+
+
+class IntegerLimits(NamedTuple):
+    """The least and the greatest integer to draw."""
+
+    least: jax.Array | HostArray
+    most: jax.Array | HostArray
+
+
+class FloatLimits(NamedTuple):
+    """The bounds, infinite where open, and the dtype's least and greatest value within them."""
+
+    low: jax.Array | HostArray
+    high: jax.Array | HostArray
+    least: jax.Array | HostArray
+    most: jax.Array | HostArray
+
+
+# The part of a draw that is an argument of its program. Complex numbers have no limits.
+DrawLimits: TypeAlias = IntegerLimits | FloatLimits | None
 
 
 def threefry(key: Words, counter: Words) -> Words:
     """Threefry-2x32 with 20 rounds, by Salmon and others (2011), which JAX's default keys use."""
-    schedule = *key, key[0] ^ key[1] ^ _PARITY
-    a, b = counter[0] + key[0], counter[1] + key[1]
+    schedule = key[0], key[1], key[0] ^ key[1] ^ _PARITY
+    a = counter[0] + key[0]
+    b = counter[1] + key[1]
     for turn in range(1, 6):
         for bits in _ROTATIONS[(turn - 1) % 2]:
             a = a + b
             b = ((b << bits) | (b >> (32 - bits))) ^ a
-        a, b = a + schedule[turn % 3], b + schedule[(turn + 1) % 3] + np.uint32(turn)
+        a = a + schedule[turn % 3]
+        b = b + schedule[(turn + 1) % 3] + np.uint32(turn)
     return a, b
 
 
-def leaf_key(key: Any, path: Words) -> Words:
-    """The key of the leaf whose path has this hash, from a key of one, two or four words."""
+def leaf_key(key: jax.Array, path_hash: Words) -> Words:
+    """The key of one leaf, from the user's key of one, two or four words."""
     data = jax.random.key_data(key)
-    words = [data[at] if at < len(data) else np.uint32(0) for at in range(4)]
+    words = [data[index] for index in range(len(data))]
+    words += [jnp.uint32(0)] * (4 - len(words))
+    own_key = threefry((words[0], words[1]), (path_hash[0] ^ words[2], path_hash[1] ^ words[3]))
     # The barrier keeps XLA from working this out again for each element.
-    found: Words = lax.optimization_barrier(
-        threefry((words[0], words[1]), (path[0] ^ words[2], path[1] ^ words[3]))
-    )
-    return found
+    first, second = lax.optimization_barrier(own_key)
+    return first, second
 
 
-def draw(law: Law, key: Words, index: Words, limits: list[Any]) -> Any:
-    """The values at these indices, in the working dtype. The last index leaves its top bit free."""
-    working = law.working
+def draw(distribution: Distribution, key: Words, index: Words, limits: DrawLimits) -> jax.Array:
+    """The values at these indices, in the working dtype."""
+    working = distribution.working
+    is_wide = working.itemsize == (16 if working.kind == "c" else 8)
+    first, second = _random_bits(key, index, is_wide=is_wide)
+    if isinstance(limits, IntegerLimits):
+        return _integers_between(first, second, limits).astype(working)
+    if isinstance(limits, FloatLimits):
+        return _floats_within(_unit(first), distribution, limits)
+    return lax.complex(_normal(_unit(first)), _normal(_unit(second))) * math.sqrt(0.5)
+
+
+def _random_bits(key: Words, index: Words, *, is_wide: bool) -> tuple[jax.Array, jax.Array]:
+    """Two random words for each index: of 64 bits if `is_wide`, and otherwise of 32."""
     first, second = threefry(key, index)
-    if working.itemsize == (16 if working.kind == "c" else 8):
-        more = threefry(key, (index[0], index[1] | np.uint32(2**31)))
-        first, second = (
-            a.astype(np.uint64) << 32 | b.astype(np.uint64) for a, b in ((first, second), more)
-        )
-    if working.kind in "iu":
-        return _between(first, second, *limits).astype(working)
-    if working.kind == "c":
-        return lax.complex(_normal(_unit(first)), _normal(_unit(second))) * math.sqrt(0.5)
-    low, high, least, most = limits
-    u, has_low, has_high = _unit(first), jnp.isfinite(low), jnp.isfinite(high)
-    values = _normal(u) if "open" in law.forms else u
-    if "half" in law.forms:
-        values = jnp.where(
-            has_low, low - jnp.log(u), jnp.where(has_high, high + jnp.log(u), values)
-        )
-    if "closed" in law.forms:
+    if not is_wide:
+        return first, second
+    # No index sets the top bit of its second word, so these counters are new ones.
+    third, fourth = threefry(key, (index[0], index[1] | np.uint32(2**31)))
+    return _joined(first, second), _joined(third, fourth)
+
+
+def _joined(upper: jax.Array, lower: jax.Array) -> jax.Array:
+    return upper.astype(np.uint64) << 32 | lower.astype(np.uint64)
+
+
+def _floats_within(unit: jax.Array, distribution: Distribution, limits: FloatLimits) -> jax.Array:
+    low, high = limits.low, limits.high
+    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
+    values = unit
+    if distribution.has_normal:
+        values = _normal(unit)
+    if distribution.has_exponential:
+        values = jnp.where(has_high, high + jnp.log(unit), values)
+        values = jnp.where(has_low, low - jnp.log(unit), values)
+    if distribution.has_uniform:
         # `high - low` may overflow.
-        values = jnp.where(has_low & has_high, low * (1 - u) + high * u, values)
-    return jnp.clip(values, least, most)
+        values = jnp.where(has_low & has_high, low * (1 - unit) + high * unit, values)
+    return jnp.clip(values, limits.least, limits.most)
 
 
-def _unit(bits: Any) -> Any:
-    """Uniform, strictly between 0 and 1."""
-    real = np.dtype(f"f{bits.dtype.itemsize}")
-    digits = np.finfo(real).nmant
-    return ((bits >> (8 * real.itemsize - digits)).astype(real) + 0.5) * 2.0**-digits
+def _unit(bits: jax.Array) -> jax.Array:
+    """Floats as wide as `bits` that are uniform, and strictly between 0 and 1."""
+    dtype = np.dtype(f"f{bits.dtype.itemsize}")
+    digits = int(np.finfo(dtype).nmant)
+    top_bits = bits >> (8 * dtype.itemsize - digits)
+    return (top_bits.astype(dtype) + 0.5) * 2.0**-digits
 
 
-def _normal(u: Any) -> Any:
-    return math.sqrt(2) * lax.erf_inv(2 * u - 1)
+def _normal(unit: jax.Array) -> jax.Array:
+    return math.sqrt(2) * lax.erf_inv(2 * unit - 1)
 
 
-def _between(upper: Any, lower: Any, low: Any, high: Any) -> Any:
-    """Two words, as a fraction of 1, times the count of values. All is in wrapping arithmetic."""
-    start = low.astype(upper.dtype)
-    count = high.astype(upper.dtype) - start + 1
+def _integers_between(upper: jax.Array, lower: jax.Array, limits: IntegerLimits) -> jax.Array:
+    """`least + floor(fraction * count)`, where two random words are the bits of the fraction.
+
+    The arithmetic is unsigned and wraps, so a count of all the dtype's values comes out as 0.
+    """
+    start = jnp.astype(limits.least, upper.dtype)
+    count = jnp.astype(limits.most, upper.dtype) - start + 1
     product = upper * count
-    carry = (product + _upper_half(lower, count) < product).astype(upper.dtype)
-    return start + jnp.where(count == 0, upper, _upper_half(upper, count) + carry)
+    carry = (product + _multiply_high(lower, count) < product).astype(upper.dtype)
+    return start + jnp.where(count == 0, upper, _multiply_high(upper, count) + carry)
 
 
-def _upper_half(a: Any, b: Any) -> Any:
-    """The word of a product that does not fit in its own."""
+def _multiply_high(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The upper word of the double-width product of two unsigned words."""
     half = 4 * a.dtype.itemsize
     mask = a.dtype.type(2**half - 1)
-    middle = (a >> half) * (b & mask) + ((a & mask) * (b & mask) >> half)
-    other = (a & mask) * (b >> half) + (middle & mask)
-    return (a >> half) * (b >> half) + (middle >> half) + (other >> half)
+    a_upper, a_lower = a >> half, a & mask
+    b_upper, b_lower = b >> half, b & mask
+    first_cross = a_upper * b_lower + (a_lower * b_lower >> half)
+    second_cross = a_lower * b_upper + (first_cross & mask)
+    high: jax.Array = a_upper * b_upper + (first_cross >> half) + (second_cross >> half)
+    return high
