@@ -137,7 +137,9 @@ def tensor_metas(
     meta = draw(_plain_metas(dtypes, shapes, mesh))
     if layouts and meta.shape and has_rank(meta.shape) and meta.ndim <= len(_LETTERS):
         orders = st.permutations(_LETTERS[: meta.ndim]).map("".join)
-        packed = [] if mesh is not None else _PACKED_LAYOUTS.get(meta.ndim, [])
+        packed = []
+        if mesh is None:
+            packed = _PACKED_LAYOUTS.get(meta.ndim, [])
         meta = meta.replace(layout=draw(st.one_of(orders, *map(st.just, packed))))
     if quantized:
         meta = meta.replace(quant=draw(_quant_params(meta)), weak_type=False)
@@ -150,7 +152,9 @@ def _quant_params(draw: st.DrawFn, meta: TensorMeta) -> QuantParams:
     dtype = known_dtype(meta)
     sized = [axis for axis, dim in enumerate(shape) if isinstance(dim, int)]
     axes = draw(st.permutations(sized))[: draw(st.integers(0, 2))]
-    block_size = draw(st.none() | st.integers(1, 3)) if axes and meta.is_static else None
+    block_size = None
+    if axes and meta.is_static:
+        block_size = draw(st.none() | st.integers(1, 3))
     sizes = static(scale_shape(axes, block_size, shape))
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     scale = random.uniform(0.01, 2, sizes).astype(np.float32)
@@ -229,7 +233,8 @@ def tree_metas(
         keys = st.sampled_from(("a", "b", "bias", "layer"))
         return st.dictionaries(keys, children, max_size=3) | items | items.map(tuple)
 
-    leaves = tensor_metas() if leaves is None else leaves
+    if leaves is None:
+        leaves = tensor_metas()
     return st.recursive(containers(leaves), containers, max_leaves=max_leaves).map(TreeMeta)
 
 
@@ -302,7 +307,9 @@ def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> jax.Array | HostArray:
         return np.zeros(shape, dtype)
     if row.kind == "key":
         data = random.integers(2**32, size=(*shape, row.bits // 32), dtype=np.uint32)
-        return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=_dtypes.key_impl(dtype))
+        impl = _dtypes.key_impl(dtype)
+        keys: jax.Array = jax.random.wrap_key_data(jax.numpy.asarray(data), impl=impl)
+        return keys
     if meta.bounds is not None:
         return _values_within_bounds(random, meta)
     if row.kind in ("bool", "int"):

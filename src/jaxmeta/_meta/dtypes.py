@@ -184,7 +184,9 @@ def as_dtype(x: object) -> DType:
     (dtype(bfloat16), dtype('float16'), dtype('float32'))
     """
     if isinstance(x, np.dtype):
-        return _INTERNED[x] if x in _INTERNED else _from_numpy(x)
+        if x in _INTERNED:
+            return _INTERNED[x]
+        return _from_numpy(x)
     if isinstance(x, str):
         return _from_name(x)
     if isinstance(x, type):
@@ -306,7 +308,9 @@ def require_buildable(dtype: DType) -> None:
 def pickled_dtype(dtype: DType | None) -> str | DType | None:
     """What to pickle: the name if there is one, since a pickled dtype suits only one release."""
     name = dtype_name(dtype)
-    return name if name in BY_NAME or name in _KEY_IMPLS else dtype
+    if name in BY_NAME or name in _KEY_IMPLS:
+        return name
+    return dtype
 
 
 def unpickled_dtype(found: object) -> DType | None:
@@ -350,7 +354,9 @@ def holds(dtype: DType, number: complex) -> bool:
         low, high = integer_range(dtype)
         return low <= number.real <= high
     largest = float(ml_dtypes.finfo(dtype).max)
-    return not any(largest < abs(part) < math.inf for part in (number.real, number.imag))
+    real_overflows = largest < abs(number.real) < math.inf
+    imag_overflows = largest < abs(number.imag) < math.inf
+    return not real_overflows and not imag_overflows
 
 
 @functools.lru_cache(maxsize=32)

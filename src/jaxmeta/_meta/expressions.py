@@ -169,7 +169,9 @@ def _operand(polynomial: Polynomial) -> str:
     match polynomial.terms:
         case [((factor,), 1)] if _needs_no_brackets(factor):
             return text
-    return text if text.isdigit() else f"({text})"
+    if text.isdigit():
+        return text
+    return f"({text})"
 
 
 def _sum(terms: list[tuple[Factors, int]]) -> Polynomial:
@@ -256,7 +258,9 @@ class _Parser:
         self.tokens = ["", *reversed(_TOKEN.findall(text))]
 
     def accept(self, *choices: str) -> str | None:
-        return self.tokens.pop() if self.tokens[-1] in choices else None
+        if self.tokens[-1] in choices:
+            return self.tokens.pop()
+        return None
 
     def expect(self, token: str) -> None:
         if self.accept(token) is None:

@@ -138,7 +138,9 @@ def as_array(array: object) -> jax.Array | HostArray:
     """Any library's array as one that `jit` can take: JAX's own, or else NumPy's."""
     if isinstance(array, jax.Ref):
         array = array[...]
-    return array if isinstance(array, jax.Array) else to_numpy(array)
+    if isinstance(array, jax.Array):
+        return array
+    return to_numpy(array)
 
 
 def read_only(values: object) -> HostArray:
@@ -150,7 +152,9 @@ def read_only(values: object) -> HostArray:
 def as_text(value: object) -> HostArray:
     if isinstance(value, np.ma.MaskedArray):
         value = to_numpy(value)
-    source = _from_rows(value, object) if _is_row(value) else np.asarray(value, dtype=object)
+    elif _is_row(value):
+        value = _from_rows(value, object)
+    source = np.asarray(value, dtype=object)
     for item in source.flat:
         if not isinstance(item, str):
             _require_even(source.tolist())
@@ -165,7 +169,10 @@ def to_torch(array: HostArray) -> "torch.Tensor":
     """A tensor that shares the memory of `array`."""
     import torch
 
-    bits = array if array.dtype.isbuiltin == 1 else array.view(f"int{8 * array.itemsize}")
+    bits = array
+    if array.dtype.isbuiltin != 1:
+        # PyTorch takes none of ml_dtypes' types from NumPy, but it does take their bits.
+        bits = array.view(f"int{8 * array.itemsize}")
     return torch.from_numpy(bits).view(convert_dtype(array.dtype, "torch"))
 
 

@@ -59,7 +59,8 @@ class Layout(NamedTuple):
         if self.is_blocked:
             dims[self.padded_axis] = blocks
             return (*dims, self.multiple)
-        dims[self.padded_axis] = None if blocks is None else as_dim(f"({blocks})*{self.multiple}")
+        if blocks is not None:
+            dims[self.padded_axis] = as_dim(f"({blocks})*{self.multiple}")
         return tuple(dims)
 
     def require_rank(self, shape: Shape | None) -> None:

@@ -122,7 +122,9 @@ def path_text(keys: Iterable[object]) -> str:
 
 def _key_text(key: object) -> str:
     field = _KEY_FIELDS.get(type(key))
-    return str(getattr(key, field) if field else key)
+    if field is None:
+        return str(key)
+    return str(getattr(key, field))
 
 
 @functools.lru_cache(maxsize=256)

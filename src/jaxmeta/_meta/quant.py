@@ -164,7 +164,10 @@ def scale_shape(axis: Ints, block_size: Ints, shape: Shape) -> Shape:
     by_axis = blocks_by_axis(axis, block_size, len(shape))
     if block_size is None:
         return tuple(shape[index] for index in by_axis)
-    return tuple(count_blocks(dim, by_axis.get(index, 1)) for index, dim in enumerate(shape))
+    dims = []
+    for index, dim in enumerate(shape):
+        dims.append(count_blocks(dim, by_axis.get(index, 1)))
+    return tuple(dims)
 
 
 def scale_splits(
@@ -335,8 +338,10 @@ def is_plain_zero(zero_point: object) -> bool:
 def _as_ints(value: Ints, label: str) -> tuple[int, ...]:
     if value is None:
         return ()
-    items = value if isinstance(value, Sequence) else (value,)
-    return tuple(as_int(item, f"{label} is an int or a tuple of ints") for item in items)
+    expectation = f"{label} is an int or a tuple of ints"
+    if not isinstance(value, Sequence):
+        return (as_int(value, expectation),)
+    return tuple(as_int(item, expectation) for item in value)
 
 
 def _compact(ints: tuple[int, ...]) -> int | tuple[int, ...] | None:

@@ -29,7 +29,9 @@ def default_device() -> jax.Device:
 
 def settings() -> Hashable:
     """A cache key: each setting that changes how arrays are made outside a trace."""
-    mesh = jax.sharding.get_mesh() if jax.sharding.get_abstract_mesh().axis_names else None
+    mesh = None
+    if jax.sharding.get_abstract_mesh().axis_names:
+        mesh = jax.sharding.get_mesh()
     return (
         config.jax_enable_x64,
         config.jax_explicit_x64_dtypes,
@@ -71,7 +73,9 @@ def is_guarded() -> bool:
 
 def explicit_transfers() -> contextlib.AbstractContextManager[None]:
     """Lets transfers pass the guards that `device_put` passes. JAX has no public call for this."""
-    return _lifting_guards() if is_guarded() else contextlib.nullcontext()
+    if is_guarded():
+        return _lifting_guards()
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -146,8 +146,10 @@ def as_bindings(sizes: Mapping[str, object], known: set[str]) -> Bindings:
 
 def require_name(name: str, known: set[str]) -> None:
     if name not in known:
-        listing = f" (the names are {', '.join(sorted(known))})" if known else ""
-        raise MetaError(f"no dim is named {name!r}{listing}{suggestions(str(name), known)}")
+        message = f"no dim is named {name!r}"
+        if known:
+            message += f" (the names are {', '.join(sorted(known))})"
+        raise MetaError(message + suggestions(str(name), known))
 
 
 def bind_shape(shape: Shape | None, bindings: Bindings) -> Shape | None:
@@ -194,7 +196,9 @@ def ranked(shape: Shape | None) -> Shape:
     if has_rank(shape):
         return shape
     names = dim_names(filter(is_variadic, shape or ()))
-    fix = f"call .bind({names.pop()}=(...))" if names else "state it with .replace(shape=...)"
+    fix = "state it with .replace(shape=...)"
+    if names:
+        fix = f"call .bind({names.pop()}=(...))"
     raise MetaError(f"the rank of {format_shape(shape)} is unknown; {fix}")
 
 

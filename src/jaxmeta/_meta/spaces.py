@@ -27,9 +27,12 @@ def spaces_in(space: Any) -> dict[str, object] | tuple[object, ...] | None:
 def fields_of_space(space: Any) -> SpaceFields | None:
     """The fields of a Gymnasium space or a dm_env spec, or `None` for anything else."""
     if _is_spec(space, "Array"):
-        dtype = "string" if _is_spec(space, "StringArray") else space.dtype
-        limits = (space.minimum, space.maximum) if hasattr(space, "minimum") else None
-        return SpaceFields(space.shape, dtype, limits, space.name)
+        fields = SpaceFields(space.shape, space.dtype, None, space.name)
+        if _is_spec(space, "StringArray"):
+            fields = fields._replace(dtype="string")
+        if hasattr(space, "minimum"):
+            fields = fields._replace(bounds=(space.minimum, space.maximum))
+        return fields
     if not _is_space(space, "Space"):
         return None
     if _is_space(space, "Box"):

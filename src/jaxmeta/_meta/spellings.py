@@ -46,7 +46,9 @@ def file_spelling(path: str, name: str | None) -> str:
     if name.endswith(path + _BOX_SUFFIX):
         return path + _BOX_SUFFIX
     tail = name[-len(path) :]
-    return tail if tail.replace(".", "/") == path else path
+    if tail.replace(".", "/") == path:
+        return tail
+    return path
 
 
 def key_as_source(path: str, name: str | None, alias: str | None) -> str:

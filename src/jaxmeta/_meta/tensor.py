@@ -424,7 +424,9 @@ class TensorMeta(Described):
 
     @classmethod
     def tree_unflatten(cls, plain: TensorMeta, children: Sequence[object]) -> TensorMeta:
-        return altered(plain, quant=children[0]) if children else plain
+        if children:
+            return altered(plain, quant=children[0])
+        return plain
 
     def _quant_metas(self) -> list[TensorMeta]:
         """The metas of the scale and the zero point as they are stored, to count their bytes."""
@@ -498,7 +500,9 @@ def _canonical_values(values: QuantValues) -> QuantValues:
     if isinstance(values, Described):
         return values.canonical()
     dtype = canonical_dtype(as_dtype(values))
-    return values if dtype == values.dtype else values.astype(dtype)
+    if dtype == values.dtype:
+        return values
+    return values.astype(dtype)
 
 
 def _bytes_of(meta: TensorMeta, count: int) -> int:
@@ -553,4 +557,6 @@ def meta_of_spec(spec: ArraySpec) -> TensorMeta:
     meta = TensorMeta(
         spec.shape, spec.dtype, sharding=spec.sharding, weak_type=bool(spec.weak_type)
     )
-    return altered(meta, _varying=spec.varying) if spec.varying else meta
+    if spec.varying:
+        return altered(meta, _varying=spec.varying)
+    return meta

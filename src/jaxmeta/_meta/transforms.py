@@ -30,7 +30,9 @@ def bound(meta: MetaT, bindings: Bindings) -> MetaT:
         return meta
 
     def bind_values(values: QuantValues) -> QuantValues:
-        return bound(values, bindings) if isinstance(values, Described) else values
+        if isinstance(values, Described):
+            return bound(values, bindings)
+        return values
 
     quant = meta.quant
     if quant is not None:
@@ -76,7 +78,11 @@ def _batched_quant(quant: QuantParams, count: int) -> QuantParams:
         return values[(None,) * count]
 
     axes, _ = as_axes(quant.axis, None)
-    new_axes = [axis + count if axis >= 0 else axis for axis in axes]
+    new_axes = []
+    for axis in axes:
+        if axis >= 0:  # One that counts from the end stays as it is.
+            axis += count
+        new_axes.append(axis)
     return map_values(quant, widen, axis=new_axes)
 
 
@@ -122,7 +128,9 @@ def _transposed_quant(quant: QuantParams, order: tuple[int, ...]) -> QuantParams
         return quant
 
     def transpose(values: QuantValues) -> QuantValues:
-        return transposed(values, order) if _has_tensor_rank(quant, values) else values
+        if _has_tensor_rank(quant, values):
+            return transposed(values, order)
+        return values
 
     axes, _ = as_axes(quant.axis, None)
     new_axes = []

@@ -406,7 +406,11 @@ def _hash_of(tree: TreeMeta) -> int:
 
 @per_value
 def _quantized_indices(tree: TreeMeta) -> tuple[int, ...]:
-    return tuple(index for index, meta in enumerate(tree.values()) if meta.quant is not None)
+    indices = []
+    for index, meta in enumerate(tree.values()):
+        if meta.quant is not None:
+            indices.append(index)
+    return tuple(indices)
 
 
 @per_value
@@ -475,7 +479,9 @@ def as_tree(
 def described(leaf: Shaped | complex) -> TensorMeta | TreeMeta:
     """The meta of one leaf. It is a tree for Gymnasium's `Dict` and `Tuple` spaces."""
     spaces = spaces_in(leaf)
-    return meta_of(leaf) if spaces is None else as_tree(spaces)
+    if spaces is None:
+        return meta_of(leaf)
+    return as_tree(spaces)
 
 
 def flat_view(metas: PyTree, *, on_end: OnEnd | None = None) -> FlatTree:

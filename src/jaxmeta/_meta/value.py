@@ -35,7 +35,9 @@ class Value:
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         def copy_leaf(leaf: object) -> object:
             # People take a deep copy to keep their state when `jit` donates its arrays.
-            return copy.deepcopy(leaf, memo) if isinstance(leaf, jax.Array) else leaf
+            if isinstance(leaf, jax.Array):
+                return copy.deepcopy(leaf, memo)
+            return leaf
 
         copied: Self = jax.tree.map(copy_leaf, self)
         return copied

@@ -38,7 +38,9 @@ class LogicalAxisRules:
 
     def __init__(self, axes: Axes | None) -> None:
         self.is_ordered = not isinstance(axes, Mapping | None)
-        pairs = axes.items() if isinstance(axes, Mapping) else axes or ()
+        pairs: object = axes or ()
+        if isinstance(axes, Mapping):
+            pairs = axes.items()
         if isinstance(pairs, str) or not isinstance(pairs, Iterable):
             raise TypeError(f'axes is a dict such as {{"batch": "data"}}, or pairs; found {axes!r}')
         self.rules = list(map(_as_rule, pairs))

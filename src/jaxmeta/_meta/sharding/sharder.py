@@ -1,7 +1,6 @@
 """Choosing each tensor's partition spec and its memory."""
 
 import itertools
-import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -97,7 +96,9 @@ class Sharder:
     ) -> None:
         known: set[str] = set()
         for meta in metas:
-            known.update(dim for dim in meta.shape or () if isinstance(dim, str))
+            for dim in meta.shape or ():
+                if isinstance(dim, str):
+                    known.add(dim)
         for _, spec in self.rules:
             known.update(*_names_in(spec))
         for annotation in annotations:
@@ -194,8 +195,11 @@ class Sharder:
         names: list[tuple[str, ...]] = []
         has_rule = False
         for axis, dim in enumerate(shape):
-            names.append((dim,) if isinstance(dim, str) else ())
-            if isinstance(dim, str) and dim in self.logical.names:
+            if not isinstance(dim, str):
+                names.append(())
+                continue
+            names.append((dim,))
+            if dim in self.logical.names:
                 has_rule = True
                 if not has_rank(shape[: axis + 1]):
                     raise MetaError(
@@ -287,7 +291,9 @@ class Sharder:
 
 
 def _as_rules(rules: Rules) -> list[tuple[str, PartitionSpec]]:
-    pairs = list(rules.items() if isinstance(rules, Mapping) else rules)
+    if isinstance(rules, Mapping):
+        rules = rules.items()
+    pairs = list(rules)
     for pair in pairs:
         is_pair = isinstance(pair, Sequence) and len(pair) == 2
         if not is_pair or not isinstance(pair[1], PartitionSpec):
@@ -305,8 +311,11 @@ def _least_bytes(meta: Described) -> int:
         return 0
     if meta.is_static:
         return meta.nbytes
-    sizes = [dim for dim in meta.storage_shape or () if isinstance(dim, int)]
-    return packed_bytes(math.prod(sizes), meta.dtype)
+    count = 1
+    for dim in meta.storage_shape or ():
+        if isinstance(dim, int):
+            count *= dim
+    return packed_bytes(count, meta.dtype)
 
 
 def _names_in(spec: Iterable[SpecEntry]) -> Splits:

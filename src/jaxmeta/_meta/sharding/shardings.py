@@ -1,6 +1,7 @@
 """`shardings`: a tree of metas as a tree of their `Sharding`s."""
 
-from ..tensor import TensorMeta
+from jax.sharding import Sharding
+
 from ..tree import flat_view
 from ..types import PyTree
 
@@ -19,6 +20,7 @@ def shardings(metas: PyTree) -> PyTree:
     P('x',)
     """
     flat = flat_view(metas)
-    return flat.structure.unflatten(
-        leaf.sharding if isinstance(leaf, TensorMeta) else None for leaf in flat.leaves
-    )
+    leaves: list[Sharding | None] = [None] * len(flat.leaves)
+    for position, meta in zip(flat.positions, flat.metas, strict=True):
+        leaves[position] = meta.sharding
+    return flat.structure.unflatten(leaves)
