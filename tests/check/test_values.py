@@ -190,7 +190,7 @@ def test_what_cannot_be_compared_is_refused(options, message):
 
 
 def test_the_command_line_tells_which_weights_changed(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("jaxmeta._port.moving.chunks.CHUNK_BYTES", 256)
+    monkeypatch.setattr("jaxmeta._port.moving.cutting.MAX_BOX_BYTES", 256)
     monkeypatch.chdir(tmp_path)
     old = {"same": np.full(40, NAN, "f4"), "w": np.ones((9, 20), "f4"), "none": np.ones(0, "f4")}
     new = {"same": old["same"], "v": old["w"].copy(), "none": old["none"]}

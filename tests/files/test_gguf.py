@@ -147,7 +147,7 @@ def test_blocks_are_shown_compared_and_dropped_by_a_cast(tmp_path, capsys):
 
 
 def test_a_large_tensor_is_decoded_in_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxmeta._port.moving.chunks.CHUNK_BYTES", 2**16)
+    monkeypatch.setattr("jaxmeta._port.moving.cutting.MAX_BOX_BYTES", 2**16)
     stored = quantized(np.resize(WEIGHT, (2048, 2048)), Type.Q8_0)
     path = write(tmp_path / "m.gguf", {"w": stored})
     tracemalloc.start()

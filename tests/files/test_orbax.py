@@ -177,7 +177,7 @@ def test_an_item_of_an_unfinished_step_is_refused(step, tmp_path):
 
 @pytest.mark.parametrize(("use_ocdbt", "use_zarr3"), [(True, False), (True, True), (False, False)])
 def test_it_loads_into_other_shards(tmp_path, auto_mesh, monkeypatch, use_ocdbt, use_zarr3):
-    monkeypatch.setattr("jaxmeta._port.moving.chunks.CHUNK_BYTES", 64)
+    monkeypatch.setattr("jaxmeta._port.moving.cutting.MAX_BOX_BYTES", 64)
     values = np.arange(128).reshape(16, 8).astype(jnp.bfloat16)
     state = {"w": jax.device_put(values, NamedSharding(auto_mesh, P("data", "model")))}
     state |= {"l": [{"a.b": np.int8([1, 2])}], "step": 2**40, "key": jax.random.key(3)}

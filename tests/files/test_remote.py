@@ -52,7 +52,7 @@ def test_a_folder_an_index_and_a_file(in_memory, folder, auto_mesh):
 
 @pytest.mark.parametrize("least_gap", [2**20, 2**15])
 def test_a_part_of_short_rows_takes_few_requests(in_memory, monkeypatch, least_gap):
-    monkeypatch.setattr("jaxmeta._port.moving.chunks.LEAST_REMOTE_GAP_BYTES", least_gap)
+    monkeypatch.setattr("jaxmeta._port.moving.cutting.LEAST_REMOTE_GAP_BYTES", least_gap)
     requests, cat_file = [], type(in_memory).cat_file
 
     def counted(store, path, **ends):

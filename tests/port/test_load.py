@@ -15,7 +15,7 @@ from jaxmeta import Rule, TensorMeta
 from jaxmeta._build.shards import Assembly
 from jaxmeta._files import raw
 from jaxmeta._meta.dtypes import BY_SAFETENSORS
-from jaxmeta._port import loading
+from jaxmeta._port.moving import loader
 
 W = np.arange(64 * 32, dtype=np.float32).reshape(64, 32)
 TRANSPOSED = Rule("w", "t", "a b -> b a")
@@ -175,7 +175,7 @@ def test_what_a_meta_says_of_stored_values_holds():
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_numpys_files(tmp_path, save, auto_mesh, monkeypatch):
-    monkeypatch.setattr("jaxmeta._port.moving.chunks.CHUNK_BYTES", 512)
+    monkeypatch.setattr("jaxmeta._port.moving.cutting.MAX_BOX_BYTES", 512)
     save(tmp_path / "m.npz", a=W.astype(">f8"), b=np.asfortranarray(W))
     np.save(tmp_path / "m.npy", W)
     meta = placed(auto_mesh, "data", "model")
@@ -262,7 +262,7 @@ def test_only_the_parts_that_are_wanted_are_read(tmp_path, reads):
 def test_the_host_holds_one_wave_of_shards_at_a_time(tmp_path, auto_mesh, monkeypatch, memory_kind):
     jm.save({f"w.{index}": W + index for index in range(16)}, tmp_path)
     stacked = np.stack([W + index for index in range(16)])
-    buffers, held, allocate, add = [], [], loading.aligned, Assembly.add
+    buffers, held, allocate, add = [], [], loader.aligned, Assembly.add
 
     def watched(*arguments, **options):
         array = allocate(*arguments, **options)
@@ -270,12 +270,12 @@ def test_the_host_holds_one_wave_of_shards_at_a_time(tmp_path, auto_mesh, monkey
         held.append(sum(ref().nbytes for ref in buffers if ref() is not None))
         return array
 
-    monkeypatch.setattr(loading, "aligned", watched)
+    monkeypatch.setattr(loader, "aligned", watched)
     # An accelerator copies what it is given, where the CPU keeps it.
     monkeypatch.setattr(
         Assembly, "add", lambda self, x: add(self, {k: v.copy() for k, v in x.items()})
     )
-    monkeypatch.setattr("jaxmeta._port.moving.waves.MAX_WAVE_BYTES", stacked.nbytes // 4)
+    monkeypatch.setattr("jaxmeta._port.moving.schedule.MAX_WAVE_BYTES", stacked.nbytes // 4)
     meta = placed(auto_mesh, "data", "model", like=stacked, memory_kind=memory_kind)
     loaded = jm.load({"w": meta}, tmp_path, rules=[Rule("w.{l}", "w", "... -> l ...")])["w"]
     np.testing.assert_array_equal(loaded, stacked)
@@ -333,11 +333,11 @@ def test_a_bar_is_shown_when_asked_for_or_for_long_work_on_a_terminal(path, caps
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TERM", "xterm")
     assert [shows(True), shows(None)] == [True, False]
-    monkeypatch.setattr("jaxmeta._port.moving.workers.PATIENCE", 0)
+    monkeypatch.setattr("jaxmeta._port.moving.progress.PATIENCE", 0)
     assert not shows(None)
     monkeypatch.setattr("rich.console.Console.is_terminal", True)
     assert [shows(None), shows(False)] == [True, False]
-    monkeypatch.setattr("jaxmeta._port.moving.workers.PATIENCE", 60)
+    monkeypatch.setattr("jaxmeta._port.moving.progress.PATIENCE", 60)
     assert not shows(None)
 
 

@@ -19,10 +19,10 @@ MANY = settings(max_examples=4 * settings().max_examples)
 def any_limits(data):
     """Limits at which these small tensors are cut up as large ones are."""
     limits = {
-        "chunks.CHUNK_BYTES": [8, 40, 2**22],
-        "chunks.LEAST_GAP_BYTES": [1, 12, 2**12],
-        "chunks.LEAST_DIRECT_BYTES": [1, 2**16],
-        "waves.MAX_WAVE_BYTES": [1, 64, 2**30],
+        "cutting.MAX_BOX_BYTES": [8, 40, 2**22],
+        "cutting.LEAST_GAP_BYTES": [1, 12, 2**12],
+        "cutting.LEAST_DIRECT_BYTES": [1, 2**16],
+        "schedule.MAX_WAVE_BYTES": [1, 64, 2**30],
     }
     with contextlib.ExitStack() as stack:
         for name, choices in limits.items():

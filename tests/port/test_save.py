@@ -213,7 +213,7 @@ def test_saving_streams(tmp_path, auto_mesh):
     tracemalloc.start()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("jaxmeta._port.moving.workers.MAX_THREADS", 2)
+            patch.setattr("jaxmeta._port.moving.threads.MAX_THREADS", 2)
             jm.save({"w": stacked}, tmp_path, rules=[Rule("w.{l}", "w", "o i -> l i o")])
         _, peak = tracemalloc.get_traced_memory()
     finally:

@@ -2,14 +2,15 @@
 
 import collections
 import functools
-import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
+from .._meta.arrays import LibraryArray
 from .._meta.dtypes import DType
 from .._meta.host import HostArray
 from .._meta.placement import Box, box_of
@@ -18,99 +19,133 @@ from .placing import Target, finish, host_shape, landing, place
 
 # JAX on the CPU takes over memory that is so aligned, and copies any other.
 _ALIGNMENT = 64
-# Shards that follow each other in memory are filled as one, up to this size.
+# Shards that follow each other in memory are allocated and filled as one box, up to this size.
 MAX_JOINED_BYTES = 2**26
+# Shards of fewer bytes are joined even if that leaves them unaligned, as their copy costs little.
+SMALL_SHARD_BYTES = 2**12
 
 
 def aligned(shape: Sequence[int], dtype: DType, *, zeroed: bool = False) -> HostArray:
-    nbytes = math.prod(shape) * dtype.itemsize
-    memory = (np.zeros if zeroed else np.empty)(nbytes + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % _ALIGNMENT)
+    allocate = np.zeros if zeroed else np.empty
+    memory = allocate(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    address = memory.__array_interface__["data"][0]
+    return np.ndarray(shape, dtype, memory, offset=-address % _ALIGNMENT)
 
 
 class _Shard(NamedTuple):
+    """A box of an array, and the devices of this process that each hold a copy of it."""
+
     box: Box
-    devices: list[Any]
+    devices: list[jax.Device]
+
+
+def boxes_of(target: Target) -> Iterable[Box]:
+    """The boxes of an array that this process must fill, and then give to an `Assembly`."""
+    return _shards_by_box(target).keys()
 
 
 @functools.lru_cache(maxsize=1024)
-def _shards_by_part(target: Target) -> Mapping[Box, list[_Shard]]:
-    """This process's distinct shards, each with the devices that hold a copy."""
+def _shards_by_box(target: Target) -> Mapping[Box, list[_Shard]]:
     shape = host_shape(target)
     if target.sharding is None:
         return {box_of((), shape): []}
     devices = collections.defaultdict(list)
     for device, index in target.sharding.addressable_devices_indices_map(shape).items():
         devices[box_of(index, shape)].append(device)
-    nbytes = math.prod(target.sharding.shard_shape(target.shape)) * target.dtype.itemsize
-    is_joinable = nbytes and (nbytes % _ALIGNMENT == 0 or nbytes < 2**12)
+    shard_bytes = math.prod(target.sharding.shard_shape(target.shape)) * target.dtype.itemsize
+    max_joined = 1
+    if shard_bytes > 0 and (shard_bytes % _ALIGNMENT == 0 or shard_bytes < SMALL_SHARD_BYTES):
+        max_joined = MAX_JOINED_BYTES // shard_bytes
     runs: list[list[_Shard]] = []
-    for shard in itertools.starmap(_Shard, sorted(devices.items())):
-        last = runs[-1][-1].box if runs and is_joinable else None
-        follows = last and last[1:] == shard.box[1:] and last[0][1] == shard.box[0][0]
-        if not follows or (len(runs[-1]) + 1) * nbytes > MAX_JOINED_BYTES:
+    for box in sorted(devices):
+        if not runs or len(runs[-1]) >= max_joined or not _follows(box, runs[-1][-1].box):
             runs.append([])
-        runs[-1].append(shard)
-    return {
-        tuple((a, b) for (a, _), (_, b) in zip(run[0].box, run[-1].box, strict=True)): run
-        for run in runs
-    }
+        runs[-1].append(_Shard(box, devices[box]))
+    return {_box_around(run): run for run in runs}
+
+
+def _follows(box: Box, previous: Box) -> bool:
+    """Whether a box has the rows right after another's, and is otherwise the same."""
+    return box[1:] == previous[1:] and box[0][0] == previous[0][1]
+
+
+def _box_around(run: list[_Shard]) -> Box:
+    first, last = run[0].box, run[-1].box
+    return tuple([(start, stop) for (start, _), (_, stop) in zip(first, last, strict=True)])
 
 
 class Assembly:
-    """An array whose parts arrive from the host, all at once or a few at a time.
+    """An array whose boxes arrive from the host, all at once or a few at a time.
 
-    `boxes` are the parts that this process needs. It keeps their memory or copies from it later,
-    so nothing else may write there.
+    It keeps their memory, or copies from it later, so nothing else may write there.
     """
 
     def __init__(self, target: Target) -> None:
-        self.target, self.array = target, None
-        self.boxes = _shards_by_part(target)
-        self._waiting = len(self.boxes)
-        self._sent: list[Any] = []
+        self._target = target
+        self._shards = _shards_by_box(target)
+        self._boxes_to_come = len(self._shards)
+        self._sent: list[jax.Array] = []
+        self._array: LibraryArray | None = None
 
-    def add(self, parts: Mapping[Box, HostArray]) -> list[Any]:
-        """Sends the parts on their way, and gives what to wait for before they are free."""
+    def add(self, boxes: Mapping[Box, HostArray]) -> list[jax.Array]:
+        """Sends boxes on their way. The host holds them until the returned arrays are ready."""
+        self._boxes_to_come -= len(boxes)
+        sharding = landing(self._target)
         with explicit_transfers(), stated_dtypes():
-            return self._send(parts)
+            if sharding is None:
+                (whole,) = boxes.values()
+                self._array = place(whole, self._target)
+                return [self._array] if isinstance(self._array, jax.Array) else []
+            if len(boxes) == len(self._shards):
+                return [self._send_all(boxes, sharding)]
+            return self._send_some(boxes, sharding)
 
-    def _send(self, parts: Mapping[Box, HostArray]) -> list[Any]:
-        target = self.target
-        shape, sharding = host_shape(target), landing(target)
-        self._waiting -= len(parts)
-        if sharding is None:
-            (whole,) = parts.values()
-            self.array = place(whole, target)
-            return [self.array] if target.library == "jax" else []
-        shards = [
-            (
-                shard,
-                values[shard.box[0][0] - box[0][0] : shard.box[0][1] - box[0][0]]
-                if box
-                else values,
-            )
-            for box, values in parts.items()
-            for shard in self.boxes[box]
-        ]
-        if len(parts) == len(self.boxes):
-            by_start = {tuple([start for start, _ in shard.box]): x for shard, x in shards}
-            landed = jax.make_array_from_callback(
-                shape,
-                sharding,
-                lambda index: by_start[tuple([part.start or 0 for part in index or ()])],
-                np.uint32 if len(shape) > len(target.shape) else target.dtype,
-            )
-            self.array = finish(landed, target)
-            return [landed]
-        single = functools.partial(
-            jax.sharding.make_single_device_sharding, memory_kind=sharding.memory_kind
-        )
-        sent = [
-            jax.device_put(x, single(device)) for shard, x in shards for device in shard.devices
-        ]
+    def array(self) -> LibraryArray:
+        if not self._shards:
+            # All of it is on the devices of other processes.
+            self.add({})
+        if self._array is None:
+            raise RuntimeError(f"{self._boxes_to_come} boxes of the array were never added")
+        return self._array
+
+    def _send_all(self, boxes: Mapping[Box, HostArray], sharding: Sharding) -> jax.Array:
+        """One call for all shards is several times as fast as one for each."""
+        by_corner = {}
+        for shard, values in self._split(boxes):
+            by_corner[tuple([start for start, _ in shard.box])] = values
+
+        def values_at(index: tuple[slice, ...] | None) -> HostArray:
+            return by_corner[tuple([part.start or 0 for part in index or ()])]
+
+        shape = host_shape(self._target)
+        is_key = len(shape) > len(self._target.shape)
+        dtype = np.uint32 if is_key else self._target.dtype
+        landed = jax.make_array_from_callback(shape, sharding, values_at, dtype)
+        self._array = finish(landed, self._target)
+        return landed
+
+    def _send_some(self, boxes: Mapping[Box, HostArray], sharding: Sharding) -> list[jax.Array]:
+        sent = []
+        for shard, values in self._split(boxes):
+            for device in shard.devices:
+                on_device = jax.sharding.make_single_device_sharding(
+                    device, memory_kind=sharding.memory_kind
+                )
+                sent.append(jax.device_put(values, on_device))
         self._sent += sent
-        if not self._waiting:
+        if self._boxes_to_come == 0:
+            shape = host_shape(self._target)
             landed = jax.make_array_from_single_device_arrays(shape, sharding, self._sent)
-            self.array = finish(landed, target)
+            self._array = finish(landed, self._target)
         return sent
+
+    def _split(self, boxes: Mapping[Box, HostArray]) -> Iterator[tuple[_Shard, HostArray]]:
+        """Each shard within these boxes, with its values."""
+        for box, values in boxes.items():
+            shards = self._shards[box]
+            if len(shards) == 1:
+                yield shards[0], values
+                continue
+            rows = len(values) // len(shards)
+            for number, shard in enumerate(shards):
+                yield shard, values[number * rows : (number + 1) * rows]

@@ -1,6 +1,7 @@
 """Tensors that lie in a file as they are: element after element, with no gaps."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from .source import Access, ReadBox
 
 
 class RawTensor(NamedTuple):
-    """`dtype` has the file's byte order."""
+    """`offset` counts bytes from the file's start, and `dtype` has the file's byte order."""
 
     file: File
     offset: int
@@ -32,39 +33,56 @@ class RawTensor(NamedTuple):
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadBox]:
         with self.file.open() as stream:
-            yield lambda box, out: self.read_from(stream, box, out)
+            yield functools.partial(self.read_from, stream)
 
     def read_from(self, stream: ByteStream, box: Box, out: HostArray) -> None:
         if self.is_column_major:
-            turned = np.empty(out.shape[::-1], out.dtype)
+            transposed = np.empty(out.shape[::-1], out.dtype)
             by_rows = self._replace(shape=self.shape[::-1], is_column_major=False)
-            by_rows.read_from(stream, box[::-1], turned)
-            out[...] = turned.T
+            by_rows.read_from(stream, box[::-1], transposed)
+            out[...] = transposed.T
+            return
+        if out.size == 0:
             return
         bits = traits(out.dtype).bits
         starts, length = runs_in(self.shape, box)
-        rows = out.reshape(-1, length).view(np.uint8) if length else ()
+        runs = out.reshape(-1, length).view(np.uint8)
         with reading(self.file.path):
-            for start, row in zip(starts, rows, strict=False):
-                first, skipped = divmod(start * bits, 8)
-                packed = row if bits >= 8 else np.empty(-(-(skipped + length * bits) // 8), "u1")
-                read_exactly(stream, self.offset + first, packed)
-                if bits < 8:
-                    row[:] = unpack_bits(packed, bits, length, skipped)
+            for start, run in zip(starts, runs, strict=True):
+                if bits >= 8:
+                    read_exactly(stream, self.offset + start * out.itemsize, run)
+                else:
+                    run[:] = self._read_packed(stream, start, length, bits)
             if out.dtype == bool:
                 require_bool_bytes(out.view(np.uint8))
         if not self.dtype.isnative:
             out.byteswap(inplace=True)
 
+    def _read_packed(self, stream: ByteStream, start: int, count: int, bits: int) -> HostArray:
+        """Elements that share their bytes in the file, as one to a byte."""
+        first_byte, skipped_bits = divmod(start * bits, 8)
+        packed = np.empty(math.ceil((skipped_bits + count * bits) / 8), np.uint8)
+        read_exactly(stream, self.offset + first_byte, packed)
+        return unpack_bits(packed, bits, count, skipped_bits)
+
 
 def runs_in(shape: tuple[int, ...], box: Box) -> tuple[Iterator[int], int]:
-    """Where each unbroken run of a box starts in a row-major tensor, and the runs' length."""
-    cut = len(shape)
-    while cut and box[cut - 1] == (0, shape[cut - 1]):
-        cut -= 1
-    if not cut:
+    """Where each unbroken run of a box starts in a row-major tensor, and the runs' length.
+
+    Both count elements. Rows 1 and 2 of a [4,6] tensor are one run of 12 that starts at 6.
+    Columns 1 and 2 are four runs of 2, which start at 1, 7, 13 and 19.
+    """
+    # A run goes through the last dims that the box has whole, and along the dim before those.
+    run_dim = len(shape) - 1
+    while run_dim >= 0 and box[run_dim] == (0, shape[run_dim]):
+        run_dim -= 1
+    if run_dim < 0:
         return iter([0]), math.prod(shape)
-    steps = [math.prod(shape[dim + 1 :]) for dim in range(cut)]
-    (low, high), step = box[cut - 1], steps[-1]
-    outer = [range(a * n, b * n, n) for (a, b), n in zip(box[: cut - 1], steps, strict=False)]
-    return map(sum, itertools.product(*outer, [low * step])), (high - low) * step
+    outer_offsets = []
+    for dim in range(run_dim):
+        start, stop = box[dim]
+        stride = math.prod(shape[dim + 1 :])
+        outer_offsets.append(range(start * stride, stop * stride, stride))
+    start, stop = box[run_dim]
+    stride = math.prod(shape[run_dim + 1 :])
+    return map(sum, itertools.product(*outer_offsets, [start * stride])), (stop - start) * stride

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
+from .._meta.errors import MetaError
 from .._meta.graph import GraphMeta
 from .._meta.host import HostArray
 from .._meta.placement import Box
@@ -51,6 +52,11 @@ class StoredTensor(NamedTuple):
     meta: TensorMeta
     data: TensorData | None = None
     encoding: str | None = None
+
+    def open(self) -> AbstractContextManager[ReadBox]:
+        if self.data is None:
+            raise MetaError(f"{self.key!r} is only described, and has no values")
+        return self.data.open()
 
 
 def _no_file(name: str) -> None:

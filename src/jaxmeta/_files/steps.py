@@ -3,6 +3,7 @@
 import collections
 import re
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from .._meta.errors import ReadError
 
@@ -10,14 +11,25 @@ from .._meta.errors import ReadError
 _NUMBER = r"(?:(?<=_)-)?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?"
 _NAME = re.compile(f"(.*?)({_NUMBER})", re.DOTALL)
 FLAX_PREFIX = "checkpoint_"
-# Other folders, such as `critic2` and `ema_0.999`, are likelier to be a step's items.
+# Other folders, such as `critic2` and `ema_0.999`, are likelier to be items within one step.
 _FOLDER = re.compile(f"(.*_)?[0-9]+|{FLAX_PREFIX}{_NUMBER}", re.DOTALL)
+_NAMES_SHOWN = 8
 
 
-def step_of(name: str) -> tuple[str, float] | None:
-    """A name's prefix and number."""
+class Step(NamedTuple):
+    """`checkpoint_10` has the prefix `checkpoint_` and the number 10."""
+
+    prefix: str
+    number: float
+    name: str
+
+
+def step_of(name: str) -> Step | None:
     parts = _NAME.fullmatch(name)
-    return parts and (parts[1], int(parts[2]) if parts[2].isdigit() else float(parts[2]))
+    if parts is None:
+        return None
+    prefix, digits = parts.groups()
+    return Step(prefix, int(digits) if digits.isdigit() else float(digits), name)
 
 
 def is_step_folder(name: str) -> bool:
@@ -26,26 +38,38 @@ def is_step_folder(name: str) -> bool:
 
 def prefix_of(name: str) -> str | None:
     step = step_of(name)
-    return step and step[0]
+    return None if step is None else step.prefix
 
 
 def series_in(names: Iterable[str]) -> list[str]:
-    """The steps of the one run among these, from the last, without copies under other names."""
-    runs: dict[str, list[tuple[float, str]]] = collections.defaultdict(list)
-    for name in names:
-        if step := step_of(name):
-            runs[step[0]].append((step[1], name))
-    # A series that is named by default beats single copies. One bare number may be a copy itself.
-    usual = {x for x, run in runs.items() if x == FLAX_PREFIX or (not x and len(run) > 1)}
-    prefixes = usual | {x for x, run in runs.items() if len(run) > 1 or not x or not usual}
-    if len(prefixes) > 1:
-        raise several([max(run)[1] for run in runs.values()])
-    steps = sorted((step for prefix in prefixes for step in runs[prefix]), reverse=True)
-    if len(steps) > 1 and steps[0][0] == steps[1][0]:
-        raise several([name for _, name in steps[:2]])
-    return [name for _, name in steps]
+    """The names of the one run's steps among these, from the last step to the first.
+
+    People copy a step aside, as `best_30` beside `10`, `20` and `30`. So beside a run that is
+    named as Orbax or Flax would by default, a step that is alone under its prefix is passed over.
+    """
+    runs: dict[str, list[Step]] = collections.defaultdict(list)
+    for step in filter(None, map(step_of, names)):
+        runs[step.prefix].append(step)
+    # One bare number may itself be a copy.
+    has_default_run = FLAX_PREFIX in runs or len(runs.get("", ())) > 1
+    candidates = []
+    for prefix, run in runs.items():
+        is_copy = has_default_run and len(run) == 1 and prefix not in ("", FLAX_PREFIX)
+        if not is_copy:
+            candidates.append(run)
+    if not candidates:
+        return []
+    if len(candidates) > 1:
+        raise several([max(run).name for run in runs.values()])
+    steps = sorted(candidates[0], reverse=True)
+    if len(steps) > 1 and steps[0].number == steps[1].number:
+        raise several([steps[0].name, steps[1].name])
+    return [step.name for step in steps]
 
 
 def several(names: Collection[str]) -> ReadError:
-    shown = ", ".join(sorted(names)[:8]) + ", ..." * (len(names) > 8)
-    return ReadError(f"it holds {len(names)} models; name one of them: {shown}")
+    """The error for a folder in which nothing says which of these models is meant."""
+    shown = sorted(names)[:_NAMES_SHOWN]
+    if len(names) > _NAMES_SHOWN:
+        shown.append("...")
+    return ReadError(f"it holds {len(names)} models; name one of them: {', '.join(shown)}")

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from types import EllipsisType
 from typing import TypeAlias, overload
 
 import jax
@@ -228,6 +229,29 @@ def shard_shape(sharding: Sharding, shape: Shape | None) -> Shape | None:
 def volume(box: Box) -> int:
     """The number of elements in a box."""
     return math.prod([stop - start for start, stop in box])
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple([stop - start for start, stop in box])
+
+
+def overlap_of(first: Box, second: Box) -> Box | None:
+    """What two boxes of one tensor have in common, if anything."""
+    overlap = []
+    for (start, stop), (other_start, other_stop) in zip(first, second, strict=True):
+        common = max(start, other_start), min(stop, other_stop)
+        if common[0] >= common[1]:
+            return None
+        overlap.append(common)
+    return tuple(overlap)
+
+
+def index_within(part: Box, box: Box) -> tuple[slice | EllipsisType, ...]:
+    """The index of `part` in an array that holds `box`. It gives a view, even of a scalar."""
+    index = []
+    for (start, stop), (first, _) in zip(part, box, strict=True):
+        index.append(slice(start - first, stop - first))
+    return *index, ...
 
 
 def box_of(index: Sequence[slice] | None, shape: Sequence[int]) -> Box:

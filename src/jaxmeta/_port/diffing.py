@@ -1,7 +1,6 @@
 """`diff`, which is a plain comparison without rules, and `load`'s verdict with them."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from .._check.comparison import compare, ignored_fields
 from .._check.pairing import ComparedLeaf, ComparedTree, Rename, idle_renames, renamed
@@ -10,16 +9,19 @@ from .._check.values.closeness import as_tolerance
 from .._files.source import Source, StoredTensor
 from .._meta.errors import MetaError
 from .._meta.paths import as_strings, matches
+from .._meta.types import PyTree
 from .._meta.value import altered
-from .in_memory import entries_in, view_with_numbers
+from .in_memory import open_arrays
+from .matching.faults import Fault
 from .matching.match import match_for_loading
 from .rules.rule import Rule, parsed_rules
 from .rules.templates import as_path
+from .user_tree import UserTree, flatten_tree
 
 
 def diff(
-    expected: Any,
-    found: Any,
+    expected: PyTree,
+    found: PyTree,
     *,
     strict: bool = False,
     ignore: Iterable[str] = (),
@@ -59,7 +61,9 @@ def diff(
     the tensor does not match
       w  shape  expected [2,20], found [2,10]
     """
-    parsed, ignored, globs = parsed_rules(rules), ignored_fields(ignore), as_strings(skip)
+    parsed = parsed_rules(rules)
+    ignored = ignored_fields(ignore)
+    globs = as_strings(skip)
     tolerance = as_tolerance(rtol, atol)
     if any(tolerance) and not values:
         raise MetaError("rtol and atol are for values, so pass values=True")
@@ -77,29 +81,47 @@ def diff(
         raise MetaError("with rules, diff sees only headers; load by them, and compare the result")
     if strict:
         raise MetaError("strict is about what makes jit retrace, so it does not go with rules")
-    entries = entries_in(found)
-    idle = idle_renames(_side(entries), rename)
+
+    source = open_arrays(found)
+    unused_renames = []
     if rename is not None:
-        leaves = filter(None, renamed(_side(entries), rename).leaves)
-        entries = [StoredTensor(leaf.path, altered(leaf.value, name=None)) for leaf in leaves]
-    match = match_for_loading(
-        view_with_numbers(expected, entries), Source(entries), parsed, subset=subset
-    )
-    kept = [
-        fault
-        for fault in match.faults
-        if fault.mismatch.field not in ignored
-        and not any(
-            matches(x, fault.mismatch.path) or matches(x, fault.place or "\0") for x in globs
+        unused_renames = idle_renames(_as_compared(source), rename)
+        source = _renamed(source, rename)
+    model = flatten_tree(expected).with_numbers_in(source)
+    match = match_for_loading(model.flat, source, parsed, subset=subset)
+    reported = []
+    for fault in match.faults:
+        if fault.mismatch.field not in ignored and not _is_skipped(fault, globs):
+            reported.append(fault)
+    return with_idle(match.diff(reported), unused_renames, _unused_globs(globs, model, source))
+
+
+def _as_compared(source: Source) -> ComparedTree:
+    leaves: list[ComparedLeaf | None] = []
+    for tensor in source.tensors:
+        leaves.append(
+            ComparedLeaf(as_path(tensor.key), altered(tensor.meta, name=tensor.key), True)
         )
-    ]
-    known = [*match.model.paths, *(name for x in entries for name in (x.key, as_path(x.key)))]
-    unused = (glob for glob in globs if not any(matches(glob, path) for path in known))
-    return with_idle(match.diff(kept), idle, unused)
+    return ComparedTree(leaves, None)
 
 
-def _side(entries: list[StoredTensor]) -> ComparedTree:
-    leaves = (
-        ComparedLeaf(as_path(key), altered(meta, name=key), True) for key, meta, *_ in entries
-    )
-    return ComparedTree(list(leaves), None)
+def _renamed(source: Source, rename: Rename) -> Source:
+    leaves = filter(None, renamed(_as_compared(source), rename).leaves)
+    return Source([StoredTensor(leaf.path, altered(leaf.meta, name=None)) for leaf in leaves])
+
+
+def _is_skipped(fault: Fault, globs: Iterable[str]) -> bool:
+    for glob in globs:
+        if matches(glob, fault.mismatch.path) or (fault.place and matches(glob, fault.place)):
+            return True
+    return False
+
+
+def _unused_globs(globs: Sequence[str], model: UserTree, source: Source) -> list[str]:
+    """The globs that match no tensor of either side, and so are likely to be mistyped."""
+    if not globs:
+        return []
+    names = list(model.flat.paths)
+    for tensor in source.tensors:
+        names += [tensor.key, as_path(tensor.key)]
+    return [glob for glob in globs if not any(matches(glob, name) for name in names)]

@@ -1,78 +1,47 @@
-"""Arrays that are in memory, from any library, as a source to load from or as a model to save."""
+"""Arrays that are in memory, from any library: their shards, and a `Source` made of them."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 
 from .._build.casting import cast_checked
-from .._files.source import Access, ReadBox, StoredTensor
-from .._meta.arrays import has_values, is_concrete, is_number, is_tensor, is_torch, require_alive
-from .._meta.dtypes import traits
+from .._files.source import RANDOM, SEQUENTIAL, Access, ReadBox, Source, StoredTensor
+from .._meta.arrays import Shaped, is_concrete, is_number, is_torch, require_alive
 from .._meta.errors import MetaError
-from .._meta.flat import FlatTree
 from .._meta.host import HostArray, fetch
-from .._meta.paths import flatten_with_paths
-from .._meta.placement import Box, box_of, require_whole_values
+from .._meta.placement import (
+    Box,
+    box_of,
+    index_within,
+    overlap_of,
+    platform_of,
+    require_whole_values,
+    volume,
+)
+from .._meta.shapes import static
 from .._meta.spellings import key_as_source
-from .._meta.tensor import TensorMeta, meta_of
-from .._meta.tree import flat_view
-from .._meta.value import is_value
+from .._meta.tensor import known_dtype, meta_of
+from .._meta.types import PyTree
 from .matching.dtypes import as_stored
-from .rules.templates import as_path
-
-# A Python number keeps all its digits in a file, and comes back from one as a Python number.
-NUMBERS = {
-    kind: TensorMeta((), dtype, weak_type=True)
-    for kind, dtype in ((int, "int64"), (float, "float64"), (complex, "complex64"))
-}
+from .user_tree import NUMBER_METAS, flatten_arrays
 
 
-def view_with_numbers(tree: Any, entries: Iterable[StoredTensor] = ()) -> FlatTree:
-    """The flat view, with `NUMBERS` for Python's. One that is carried counts if it is stored."""
-    flat = flat_view(tree)
-    paths, values, _ = flatten_with_paths(tree, is_value)
-    numbers = {path: x for path, x in zip(paths, values, strict=True) if is_number(x)}
-    if carried := [x for x in zip(flat.leaf_paths, flat.leaves, strict=True) if is_number(x[1])]:
-        stored = {as_path(entry.key) for entry in entries}
-        numbers |= {path: x for path, x in carried if as_path(path) in stored}
-    if not numbers:
-        return flat
-    leaves = (
-        NUMBERS[type(numbers[path])] if path in numbers else leaf
-        for path, leaf in zip(flat.leaf_paths, flat.leaves, strict=True)
-    )
-    return FlatTree(flat.structure, leaves, flat.leaf_paths)
-
-
-def values_in(tree: Any, flat: FlatTree) -> list[Any]:
-    """The array or the number for each of a tree's tensors, or `None` where it has only a meta."""
-    paths, leaves, _ = flatten_with_paths(tree, is_value)
-    held = {
-        path: leaf
-        for path, leaf in zip(paths, leaves, strict=True)
-        if is_number(leaf) or (is_tensor(leaf) and has_values(leaf))
-    }
-    return [held.get(path) for path in flat.paths]
-
-
-def entries_in(tree: Any) -> list[StoredTensor]:
-    """A tree's tensors as stored ones. Those that `read` described have the file's keys."""
-    if isinstance(tree, Mapping) and jax.tree_util.all_leaves([tree]):
-        tree = dict(tree)
-    flat = view_with_numbers(tree)
-    entries = []
-    for path, meta, values in zip(flat.paths, flat.metas, values_in(tree, flat), strict=True):
+def open_arrays(arrays: PyTree) -> Source:
+    """The open stage for a tree. Metas in it give tensors that are only described."""
+    tree = flatten_arrays(arrays)
+    flat = tree.flat
+    tensors = []
+    for path, meta in zip(flat.paths, flat.metas, strict=True):
         key = key_as_source(path, meta.name, flat.aliases.get(path))
-        entries.append(
-            StoredTensor(key, as_stored(meta), None if values is None else _InMemory(values))
-        )
-    return entries
+        data = _ArrayData(tree.values[path]) if path in tree.values else None
+        tensors.append(StoredTensor(key, as_stored(meta), data))
+    return Source(tensors)
 
 
-def require_values(array: Any) -> None:
+def require_values(array: object) -> None:
     if isinstance(array, jax.core.Tracer):
         raise MetaError("a tracer has no values; call this outside jit")
     if is_concrete(array):
@@ -82,77 +51,77 @@ def require_values(array: Any) -> None:
         raise MetaError("a tensor on PyTorch's meta device has no values")
 
 
-def shards_of(array: Any, *, firsts_only: bool = False) -> dict[Box, Callable[[], HostArray]]:
-    """The distinct parts of an array that this process holds, each with a way to the host.
+def current_value(array: Shaped | complex) -> Shaped | complex:
+    """The array that a `Ref` holds now. Any other array is its own."""
+    return array[...] if isinstance(array, jax.Ref) else array
 
-    With `firsts_only`, a part that several processes hold is only one's.
+
+def shards_of(
+    array: Shaped | complex, *, first_copies_only: bool = False
+) -> dict[Box, Callable[[], HostArray]]:
+    """The distinct boxes of an array that this process holds, each with a way to fetch it.
+
+    With `first_copies_only`, a box that several processes hold is given in only one of them.
     """
-    array = array[...] if isinstance(array, jax.Ref) else array
-    meta: TensorMeta = meta_of(array)
-    shape: Any = as_stored(meta).shape
+    array = current_value(array)
     if is_number(array):
-        return {(): lambda: cast_checked(array, NUMBERS[type(array)].dtype)}
+        return {(): functools.partial(cast_checked, array, known_dtype(NUMBER_METAS[type(array)]))}
+    shape = static(as_stored(meta_of(array)).shape)
     if not is_concrete(array):
-        return {box_of((), shape): lambda: fetch(array)}
-    is_on_cpu = next(iter(array.sharding.device_set)).platform == "cpu"
-    get = _view_of_shard if is_on_cpu and traits(meta.dtype).kind != "key" else _fetch_shard
-    return {
-        box_of(index, shape): functools.partial(get, data)
-        for index, data in _shards_held(array, firsts_only=firsts_only)
-    }
-
-
-def _shards_held(array: Any, *, firsts_only: bool) -> list[tuple[Any, Any]]:
+        return {box_of((), shape): functools.partial(fetch, array)}
+    is_key = len(shape) > array.ndim
+    to_host = _view_of if platform_of(array.sharding) == "cpu" and not is_key else _copy_of
     if array.sharding.num_devices == 1 and array.is_fully_addressable:
-        return [((), array)]
-    shards = array.addressable_shards
-    return [(x.index, x.data) for x in shards if not (firsts_only and x.replica_id)]
+        return {box_of((), shape): functools.partial(to_host, array)}
+    shards: dict[Box, Callable[[], HostArray]] = {}
+    for shard in array.addressable_shards:
+        if not first_copies_only or shard.replica_id == 0:
+            shards[box_of(shard.index, shape)] = functools.partial(to_host, shard.data)
+    return shards
 
 
-def _view_of_shard(data: Any) -> Any:
-    # `device_get` and `np.asarray` spend more on finding this out than on a small tensor's bytes.
-    return data.__array__()
+def _view_of(shard: jax.Array) -> HostArray:
+    # `device_get` and `np.asarray` end up here too, and take longer than saving a small tensor.
+    return shard.__array__()
 
 
-def _fetch_shard(data: Any) -> HostArray:
-    # An array keeps its copy on the host for good, so a twin that is let go makes it.
-    return fetch(jax.make_array_from_single_device_arrays(data.shape, data.sharding, [data]))
+def _copy_of(shard: jax.Array) -> HostArray:
+    # An array keeps any copy that is made of it on the host. So the copy is made from a second
+    # array over the same buffer, which is then dropped.
+    return fetch(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))
 
 
-class _InMemory(NamedTuple):
-    array: Any
+class _ArrayData(NamedTuple):
+    array: Shaped | complex
 
     @property
     def access(self) -> Access:
-        return Access(is_sequential=self.is_sequential)
-
-    @property
-    def is_sequential(self) -> bool:
         # What is on an accelerator comes to the host once for each `open`.
-        if is_concrete(self.array):
-            return any(device.platform != "cpu" for device in self.array.sharding.device_set)
-        return is_torch(self.array) and self.array.device.type != "cpu"
+        if is_concrete(self.array) and platform_of(self.array.sharding) != "cpu":
+            return SEQUENTIAL
+        if is_torch(self.array) and self.array.device.type != "cpu":
+            return SEQUENTIAL
+        return RANDOM
 
     @contextlib.contextmanager
     def open(self) -> Iterator[ReadBox]:
         require_values(self.array)
-        shards, fetched = shards_of(self.array), dict[Box, HostArray]()
+        shards = shards_of(self.array)
+        fetched: dict[Box, HostArray] = {}
 
         def read(box: Box, out: HostArray) -> None:
             filled = 0
-            for held, get in shards.items():
-                common = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, held, strict=True)]
-                if all(start < stop for start, stop in common):
-                    if held not in fetched:
-                        fetched[held] = get()
-                    values = fetched[held][_index(common, held)]
-                    out[_index(common, box)] = values
-                    filled += values.size
+            for shard_box, fetch_shard in shards.items():
+                overlap = overlap_of(box, shard_box)
+                if overlap is None:
+                    continue
+                if shard_box not in fetched:
+                    fetched[shard_box] = fetch_shard()
+                out[index_within(overlap, box)] = fetched[shard_box][
+                    index_within(overlap, shard_box)
+                ]
+                filled += volume(overlap)
             if filled < out.size:
                 raise MetaError("other processes hold parts of it that this one needs")
 
         yield read
-
-
-def _index(part: list[tuple[int, int]], box: Box) -> Any:
-    return *(slice(a - c, b - c) for (a, b), (c, _) in zip(part, box, strict=True)), ...

@@ -1,73 +1,67 @@
-"""`load`."""
+"""`load`: the five stages, from a path to arrays."""
 
-import collections
-import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, overload
+from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import overload
 
 import jax
 
-from .._build.casting import cast_checked
-from .._build.data.from_data import require_stored_range
-from .._build.memory import require_room
-from .._build.placing import Library, Target
-from .._build.resolving import library_of, resolve
-from .._build.shards import Assembly, aligned
+from .._build.resolving import DeviceOption, library_of
+from .._build.shards import boxes_of
 from .._files.encodings.registry import derive
-from .._files.errors import reading
 from .._files.opening import open_path
-from .._files.source import Source, StoredTensor
-from .._meta.dtypes import traits
-from .._meta.errors import MetaError, ReadError, located, locating
-from .._meta.placement import find_device, volume
+from .._files.source import Source
+from .._meta.arrays import LibraryArray
+from .._meta.errors import MetaError, unreadable
+from .._meta.placement import find_device
 from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
-from .._meta.tree import flat_view
-from .._meta.value import altered
-from .in_memory import NUMBERS, entries_in, values_in, view_with_numbers
-from .matching.match import match_for_loading
-from .moving.chunks import Chunk, chunks_of, in_batches
-from .moving.converting import changes_values, transfer
-from .moving.waves import Part, copies_in, in_waves, parts_of
-from .moving.workers import Job, Workers, require_progress, working
+from .._meta.types import PyTree
+from .in_memory import open_arrays
+from .matching.match import Match, match_for_loading
+from .moving.execute import execute
+from .moving.loader import Loader
+from .moving.progress import require_progress
+from .moving.schedule import schedule
 from .processes import Team
-from .rules.rule import Rule, parsed_rules
-from .rules.views import array_view
+from .rules.rule import ParsedRule, Rule, parsed_rules
+from .targets import targets_of
+from .user_tree import UserTree, flatten_tree
 
 
 @overload
 def load(
     metas: TensorMeta,
-    source: Any,
+    source: object,
     *,
     rules: Iterable[Rule] = (),
     subset: bool = False,
-    device: Any = None,
+    device: DeviceOption = None,
     xp: None = None,
     progress: bool | None = None,
 ) -> jax.Array: ...
 @overload
 def load(
     metas: object,
-    source: Any,
+    source: object,
     *,
     rules: Iterable[Rule] = (),
     subset: bool = False,
-    device: Any = None,
-    xp: Any = None,
+    device: DeviceOption = None,
+    xp: ModuleType | None = None,
     progress: bool | None = None,
-) -> Any: ...
+) -> PyTree: ...
 def load(
-    metas: Any,
-    source: Any,
+    metas: PyTree,
+    source: object,
     *,
     rules: Iterable[Rule] = (),
     subset: bool = False,
-    device: Any = None,
-    xp: Any = None,
+    device: DeviceOption = None,
+    xp: ModuleType | None = None,
     progress: bool | None = None,
-) -> Any:
+) -> PyTree:
     """Reads weights straight into their shards, once the headers are seen to fit the model.
 
     Floats are cast to floats, rounding, and integers to integers. Where the arrays span several
@@ -76,7 +70,7 @@ def load(
     Args:
         metas: The model: a meta, or a tree of metas and arrays. Named and unknown dims, and an
             unknown dtype, are taken from the file.
-        source: Any path that `read` takes, or a tree or mapping of JAX, NumPy or PyTorch arrays.
+        source: object path that `read` takes, or a tree or mapping of JAX, NumPy or PyTorch arrays.
         rules: How the stored tensors relate to the model's. A tensor that no `Rule` matches is
             looked for under its own path.
         subset: Whether stored tensors may go unused, without a rule that leaves them out.
@@ -99,163 +93,62 @@ def load(
     >>> print(jm.describe(jm.load(model, "model.npz", rules=rules)["dense"]["kernel"]))
     bfloat16[2,3]
     """
-    flat, library = flat_view(metas), library_of(xp)
+    model = flatten_tree(metas)
+    library = library_of(xp)
     require_progress(progress)
     if is_tracing():
         raise MetaError("load reads files and places arrays, so call it outside jit")
-    override = find_device(device) if library == "jax" else None
-    team = Team(override or meta.sharding for meta in flat.metas if library == "jax")
-    loader = _Loader(library, device)
-    team.step(lambda: loader.plan(metas, source, rules, subset=subset))
-    team.step(lambda: loader.read(progress))
-    flat, arrays = loader.flat, list[Any]()
-    held = values_in(metas, flat) if None in loader.assemblies else loader.assemblies
-    for meta, assembly, own in zip(flat.metas, loader.assemblies, held, strict=True):
-        array: Any = assembly.array if assembly else own
-        arrays.append(array.item() if assembly and _is_number(meta) else array)
-    return flat.rebuild(arrays)
+    team = _team_for(model, device) if library == "jax" else Team([])
 
-
-def _is_number(meta: TensorMeta) -> bool:
-    return meta.weak_type and any(meta is number for number in NUMBERS.values())
-
-
-class _Loader:
-    def __init__(self, library: Library, device: Any) -> None:
-        self.library, self.device = library, device
-        self.assemblies: list[Assembly | None] = []
-
-    def plan(self, metas: Any, source: Any, rules: Iterable[Rule], *, subset: bool) -> None:
+    with team.in_step():
         parsed = parsed_rules(rules)
-        if isinstance(source, str | os.PathLike):
-            found = derive(open_path(source))
-            entries, out_of_reach = found.tensors, found.out_of_reach
+        opened = _open(source)
+        derived = derive(opened)
+        model = model.with_numbers_in(derived)
+        matched = _match(model, derived, parsed, subset=subset)
+        targets = targets_of(matched, model.numbers, library, device)
+        scheduled = schedule(matched, {at: boxes_of(target) for at, target in targets.items()})
+    with team.in_step():
+        arrays = execute(scheduled, Loader(matched, targets), progress)
+    return _rebuild(model, arrays)
+
+
+def _team_for(model: UserTree, device: DeviceOption) -> Team:
+    override = find_device(device)
+    return Team(override or meta.sharding for meta in model.flat.metas)
+
+
+def _open(source: object) -> Source:
+    if isinstance(source, str | os.PathLike):
+        return open_path(source)
+    return open_arrays(source)
+
+
+def _match(model: UserTree, source: Source, rules: Sequence[ParsedRule], *, subset: bool) -> Match:
+    """A match that has no faults, and whose stored tensors all have values."""
+    match = match_for_loading(model.flat, source, rules, subset=subset)
+    tensors = match.tensors()
+    # A tensor that is out of reach has no shape, and would be reported as not fitting.
+    for tensor in tensors:
+        if tensor.key in source.out_of_reach:
+            raise unreadable(source.address, source.out_of_reach[tensor.key])
+    match.require()
+    for tensor in tensors:
+        if tensor.data is not None:
+            continue
+        if source.address is None:
+            raise TypeError(f"source is a path or arrays, and only describes {tensor.key!r}")
+        raise unreadable(source.address, f"it describes {tensor.key!r}, and holds no values for it")
+    return match
+
+
+def _rebuild(model: UserTree, arrays: Mapping[int, LibraryArray]) -> PyTree:
+    leaves: list[object] = []
+    for position, path in enumerate(model.flat.paths):
+        if position not in arrays:
+            leaves.append(model.values.get(path))
+        elif path in model.numbers:
+            leaves.append(arrays[position].item())
         else:
-            entries, out_of_reach = entries_in(source), {}
-        self.flat = view_with_numbers(metas, entries)
-        self.match = match_for_loading(self.flat, Source(entries), parsed, subset=subset)
-        used = self.match.tensors()
-        for entry in used:
-            if entry.key in out_of_reach:
-                with reading(source):
-                    raise ReadError(out_of_reach[entry.key])
-        self.match.require()
-        for entry in used:
-            if entry.data is None:
-                _refuse_description(source, entry)
-        self.is_remote = any(entry.data.access.is_remote for entry in used)
-        targets = self._targets()
-        require_room(targets)
-        self.assemblies = [target and Assembly(target) for target in targets]
-
-    def _targets(self) -> list[Target | None]:
-        """The metas as the file has settled them, and as `device` and `xp` would have them."""
-        flat, settled = self.flat, self.match.metas
-        wanted = [at for at, meta in enumerate(settled) if meta is not None]
-        numbers = {at for at in wanted if _is_number(flat.metas[at])}
-        wanted = [at for at in wanted if at not in numbers]
-        chosen = flat.only(wanted)
-
-        def final(_: str, meta: TensorMeta, held: Any) -> TensorMeta:
-            if meta.is_static and meta.dtype is not None:
-                return meta
-            is_key = meta.dtype is not None and traits(meta.dtype).kind == "key"
-            shape, dtype = (held.shape[:-1], meta.dtype) if is_key else (held.shape, held.dtype)
-            return altered(meta, shape=shape, dtype=dtype, layout=None, quant=None)
-
-        finals = chosen.with_metas(chosen.each(final, (settled[at] for at in wanted)))
-        found = dict(zip(wanted, resolve(finals, "data", self.library, self.device), strict=True))
-        found |= {at: Target((), flat.metas[at].dtype, "numpy") for at in numbers}
-        return [found.get(at) for at in range(len(settled))]
-
-    def read(self, progress: bool | None) -> None:
-        assemblies: list[Any] = self.assemblies
-        metas: list[Any] = list(self.match.metas)
-        sets = parts_of(
-            self.match.uses,
-            lambda at: assemblies[at].boxes,
-            lambda at: metas[at].dtype.itemsize,
-        )
-        in_transit: list[Any] = []
-        nbytes = sum(x.nbytes for parts in sets for x in parts)
-        with working("loading", nbytes, progress, is_remote=self.is_remote) as workers:
-            for wave in in_waves(sets):
-                for part in wave:
-                    self._allocate(part, metas[part.position].dtype)
-                workers.run(self._jobs(wave, workers))
-                # One wave is read while the one before goes to its devices, and no more.
-                jax.block_until_ready(in_transit)
-                in_transit = self._place(wave)
-        jax.block_until_ready(in_transit)
-        for assembly in filter(None, self.assemblies):
-            if assembly.array is None:  # It is all on other processes' devices.
-                assembly.add({})
-
-    def _allocate(self, part: Part, dtype: Any) -> None:
-        is_padded = part.member[0] in part.group.rule.padded
-        if is_padded:
-            with locating(self.flat.paths[part.position]):
-                cast_checked(0, dtype)
-        part.values = aligned([stop - start for start, stop in part.box], dtype, zeroed=is_padded)
-
-    def _jobs(self, wave: list[Part], workers: Workers) -> Iterator[Job]:
-        for entry, copies in copies_in(wave):
-            chunks = chunks_of(entry.meta, copies, entry.data.access.is_remote)
-            is_sequential = entry.data.access.is_sequential
-            for run in [list(chunks)] if is_sequential else in_batches(entry.meta, chunks):
-                yield functools.partial(self._read_chunks, entry, run, workers)
-
-    def _read_chunks(self, entry: Any, chunks: Sequence[Chunk], workers: Workers) -> int:
-        nbytes, part = 0, chunks[0].copies[0].part
-        try:
-            with entry.data.open() as read:
-                for chunk in chunks:
-                    scratch = workers.scratch(chunk.shape, entry.meta.dtype)
-                    for index, copy in enumerate(chunk.copies):
-                        link, block, part = copy
-                        source = array_view(scratch, chunk.box, link.stored, block)
-                        target = array_view(part.values, part.box, link.model, block)
-                        nbytes += volume(block) * target.itemsize
-                        if len(chunk.copies) == 1 and _is_direct(
-                            source, target, scratch, copy.rule
-                        ):
-                            read(chunk.box, target.reshape(scratch.shape))
-                            continue
-                        if not index:
-                            read(chunk.box, scratch)
-                        transfer(source, target, copy.rule, is_saving=False)
-        except ReadError:
-            raise
-        except MetaError as error:
-            raise located(self.match.both_names(part.position, entry.key), error) from None
-        return nbytes
-
-    def _place(self, wave: list[Part]) -> list[Any]:
-        by_position: dict[int, Any] = collections.defaultdict(dict)
-        for part in wave:
-            by_position[part.position][part.box], part.values = part.values, None
-        in_transit = []
-        for at, parts in by_position.items():
-            assembly: Any = self.assemblies[at]
-            for values in parts.values() if self.flat.metas[at].quant else ():
-                with locating(self.flat.paths[at]):
-                    require_stored_range(self.flat.metas[at], values)
-            in_transit += assembly.add(parts)
-        return in_transit
-
-
-def _is_direct(source: Any, target: Any, chunk: Any, rule: Rule) -> bool:
-    """Whether a chunk can be read into its place as it is."""
-    is_alike = source.flags.c_contiguous and target.flags.c_contiguous
-    return (
-        is_alike
-        and source.size == chunk.size
-        and not changes_values(source.dtype, target.dtype, rule)
-    )
-
-
-def _refuse_description(source: Any, entry: StoredTensor) -> None:
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"source is a path or arrays, and only describes {entry.key!r}")
-    with reading(source):
-        raise ReadError(f"it describes {entry.key!r}, and holds no values for it")
+            leaves.append(arrays[position])
+    return model.flat.rebuild(leaves)

@@ -1,1 +1,1 @@
-"""Moving elements between stored tensors and a model's shards, in either direction."""
+"""The schedule and execute stages: moving elements between stored tensors and shards."""

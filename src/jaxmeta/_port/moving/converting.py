@@ -1,90 +1,140 @@
-"""Copying between two views of a block, with the cast and the arithmetic that a rule calls for."""
+"""Copying between two views of the same elements, with a rule's cast, scale and offset."""
 
 import functools
 import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
+from types import EllipsisType
 
 import numpy as np
 
 from ..._build.casting import cast_array
-from ..._meta.dtypes import DType, traits
+from ..._meta.dtypes import DType, as_dtype, traits
 from ..._meta.errors import MetaError
 from ..._meta.host import HostArray
 from ..rules.rule import Rule
 
-# A transpose goes in bands of this many rows, whose cache lines then serve the next columns too.
-_BAND = 256
+# A copy of fewer elements is left to NumPy as it is.
+LEAST_PLANNED_ELEMENTS = 2**12
 # NumPy's innermost loop costs as much to start as to run over this many elements.
-_SHORTEST_LOOP = 8
+SHORTEST_LOOP = 8
+# Elements that lie this far apart are each in a cache line of their own, as in a transpose.
+CACHE_LINE_BYTES = 64
+# Such a copy goes in bands of up to this many rows, whose cache lines then serve the next columns.
+BAND_ROWS = 256
 # ml_dtypes copies its elements one call at a time, so they go as plain bits.
-_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("V16")}
+_PLAIN_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("V16")}
 
 
-def changes_values(source: DType, target: DType, rule: Rule) -> bool:
-    return source != target or rule.scale != 1 or rule.offset != 0
+def is_verbatim(stored: HostArray, model: HostArray, box_size: int, rule: Rule) -> bool:
+    """Whether two views of a copy are the same bytes, and are all of a stored box of that size.
+
+    Then the box needs no copy: it can be read into the model's memory, or written from there.
+    """
+    return (
+        stored.size == box_size
+        and stored.flags.c_contiguous
+        and model.flags.c_contiguous
+        and not _changes_values(stored.dtype, model.dtype, rule)
+    )
 
 
 def transfer(source: HostArray, target: HostArray, rule: Rule, *, is_saving: bool) -> None:
-    if changes_values(source.dtype, target.dtype, rule):
+    if _changes_values(source.dtype, target.dtype, rule):
         source = converted(source, target.dtype, rule, is_saving=is_saving)
-    _copy(source, target)
-
-
-def converted(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:
-    """`values` in `dtype`. A float may round, and nothing else may change."""
-    repeated = values
-    values = values[*(slice(None if stride else 1) for stride in values.strides), ...]
-    if rule.scale != 1 or rule.offset != 0:
-        values = _scaled(values, dtype, rule, is_saving=is_saving)
-    # An index would be one within this block, which means nothing to the caller.
-    return np.broadcast_to(cast_array(values, dtype, with_index=False), repeated.shape)
-
-
-def _scaled(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:
-    kind, factors = traits(dtype).kind, [abs(x) for x in (rule.scale, rule.offset) if x]
-    is_wide = max(values.itemsize, dtype.itemsize) > (8 if kind == "complex" else 4)
-    is_wide = is_wide or not 1e-30 < min(factors) <= max(factors) < 1e30
-    working: Any = ((np.float32, np.float64), (np.complex64, np.complex128))[kind == "complex"][
-        is_wide
-    ]
-    with np.errstate(all="ignore"):
-        result = values.astype(working)
-        # Adding an offset of 0 would turn -0.0 into 0.0.
-        if is_saving and rule.offset:
-            result -= working(rule.offset)
-        (np.divide if is_saving else np.multiply)(result, working(rule.scale), out=result)
-        if not is_saving and rule.offset:
-            result += working(rule.offset)
-        if not np.isfinite(result).all():
-            lost = np.isfinite(values.astype(working)) & ~np.isfinite(result)
-            if lost.any():
-                raise MetaError(
-                    f"the value {values[lost][0]} overflows by the scale and the offset"
-                )
-    return result
-
-
-def _copy(source: HostArray, target: HostArray) -> None:
-    bits = _BITS[target.itemsize]
+    bits = _PLAIN_BITS[target.itemsize]
     source, target = source.view(bits), target.view(bits)
+    if target.size < LEAST_PLANNED_ELEMENTS:
+        target[...] = source
+        return
     for index in _passes(target.shape, target.strides, source.strides):
         target[index] = source[index]
 
 
+def converted(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:
+    """`values` in `dtype`, after the rule's arithmetic. Only a float may round."""
+    distinct = values[first_of_repeats(values)]
+    if _has_arithmetic(rule):
+        distinct = _scaled(distinct, dtype, rule, is_saving=is_saving)
+    # An index within this view would mean nothing to the user.
+    return np.broadcast_to(cast_array(distinct, dtype, with_index=False), values.shape)
+
+
+def first_of_repeats(view: HostArray) -> tuple[slice | EllipsisType, ...]:
+    """The index that keeps one element along each axis on which a view only repeats."""
+    return *[slice(None) if stride else slice(1) for stride in view.strides], ...
+
+
+def _has_arithmetic(rule: Rule) -> bool:
+    return rule.scale != 1 or rule.offset != 0
+
+
+def _changes_values(source: DType, target: DType, rule: Rule) -> bool:
+    return source != target or _has_arithmetic(rule)
+
+
+def _scaled(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:
+    """`values * scale + offset` for loading, and the inverse for saving."""
+    working = _working_dtype(values.dtype, dtype, rule)
+    with np.errstate(all="ignore"):
+        scale, offset = np.array(rule.scale, working), np.array(rule.offset, working)
+        result: HostArray = values.astype(working)
+        # An offset of 0 is skipped, since adding it would turn -0.0 into 0.0.
+        if is_saving:
+            if rule.offset:
+                result -= offset
+            result /= scale
+        else:
+            result *= scale
+            if rule.offset:
+                result += offset
+        if not np.isfinite(result).all():
+            overflowed = np.isfinite(values.astype(working)) & ~np.isfinite(result)
+            if overflowed.any():
+                raise MetaError(
+                    f"the value {values[overflowed][0]} overflows by the scale and the offset"
+                )
+    return result
+
+
+def _working_dtype(source: DType, target: DType, rule: Rule) -> DType:
+    """Single precision, unless either side has more or a factor is near the end of its range."""
+    if traits(target).kind == "complex":
+        single, double = as_dtype("complex64"), as_dtype("complex128")
+    else:
+        single, double = as_dtype("float32"), as_dtype("float64")
+    if max(source.itemsize, target.itemsize) > single.itemsize:
+        return double
+    for factor in (rule.scale, rule.offset):
+        if factor != 0 and not 1e-30 < abs(factor) < 1e30:
+            return double
+    return single
+
+
 @functools.lru_cache(maxsize=1024)
-def _passes(sizes: tuple[int, ...], into: tuple[int, ...], out_of: tuple[int, ...]) -> list[Any]:
-    """The parts to copy in turn, which keep NumPy's loops long and their reads cached."""
-    axes = sorted((axis for axis, size in enumerate(sizes) if size > 1), key=into.__getitem__)
-    if len(axes) < 2 or math.prod(sizes) < 2**12:
-        return [...]
-    index: list[Any] = [[slice(None)] for _ in sizes]
-    inner, outer = axes[:2]
-    is_one_loop = all(x[outer] == x[inner] * sizes[inner] for x in (into, out_of))
-    if sizes[inner] < _SHORTEST_LOOP and not is_one_loop:
-        index[inner], inner = range(sizes[inner]), outer
-    if abs(out_of[inner]) >= 64:
-        bands = -(-sizes[inner] // _BAND)
-        rows = -(-sizes[inner] // bands)
-        index[inner] = [slice(at, at + rows) for at in range(0, sizes[inner], rows)]
-    return list(itertools.product(*index))
+def _passes(
+    shape: tuple[int, ...], target_strides: tuple[int, ...], source_strides: tuple[int, ...]
+) -> list[tuple[slice | int, ...]]:
+    """The indices to copy in turn, which keep NumPy's loops long and their reads in the cache."""
+    choices: list[Sequence[slice | int]] = [[slice(None)] for _ in shape]
+    # NumPy's innermost loop runs along the axis on which the target's elements are nearest.
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    axes.sort(key=target_strides.__getitem__)
+    if len(axes) >= 2:
+        inner, outer = axes[:2]
+        numpy_joins_them = (
+            target_strides[outer] == target_strides[inner] * shape[inner]
+            and source_strides[outer] == source_strides[inner] * shape[inner]
+        )
+        if shape[inner] < SHORTEST_LOOP and not numpy_joins_them:
+            choices[inner] = range(shape[inner])
+            inner = outer
+        if abs(source_strides[inner]) >= CACHE_LINE_BYTES:
+            choices[inner] = _bands(shape[inner])
+    return list(itertools.product(*choices))
+
+
+def _bands(size: int) -> list[slice]:
+    """Slices of about equal length, none over `BAND_ROWS`, that cover a dim."""
+    rows = math.ceil(size / math.ceil(size / BAND_ROWS))
+    return [slice(start, start + rows) for start in range(0, size, rows)]

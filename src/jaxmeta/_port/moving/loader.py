@@ -1,0 +1,105 @@
+"""Moving in the direction of loading: stored boxes are read, and shards go to their devices."""
+
+import collections
+from collections.abc import Mapping
+
+import jax
+
+from ..._build.casting import cast_checked
+from ..._build.data.from_data import require_stored_range
+from ..._build.placing import Target
+from ..._build.shards import Assembly, aligned
+from ..._files.source import ReadBox
+from ..._meta.arrays import LibraryArray
+from ..._meta.errors import MetaError, ReadError, located, locating
+from ..._meta.host import HostArray
+from ..._meta.placement import Box, shape_of
+from ..._meta.tensor import known_dtype
+from ..matching.match import Match
+from .converting import is_verbatim, transfer
+from .cutting import StoredBox
+from .execute import Scratch, WaveValues
+from .jobs import Job
+from .schedule import ModelBox, Wave
+from .threads import Threads
+
+
+class Loader:
+    """A `Mover` whose result is an array for each of `targets`, by position in the model."""
+
+    label = "loading"
+
+    def __init__(self, match: Match, targets: Mapping[int, Target]) -> None:
+        self._match = match
+        self._assemblies = {position: Assembly(target) for position, target in targets.items()}
+        self._in_transit: list[jax.Array] = []
+
+    def begin_wave(self, wave: Wave, threads: Threads) -> WaveValues:
+        return {model_box: self._allocate(model_box) for model_box in wave}
+
+    def move(self, job: Job, values: WaveValues, scratch: Scratch) -> None:
+        tensor = job.tensor
+        # The box that an error is about.
+        model_box = job.boxes[0].copies[0].model_box
+        try:
+            with tensor.open() as read:
+                for stored_box in job.boxes:
+                    stored = scratch.array(stored_box.box, known_dtype(tensor.meta))
+                    if _try_reading_in_place(read, stored_box, stored, values):
+                        continue
+                    read(stored_box.box, stored)
+                    for copy in stored_box.copies:
+                        model_box = copy.model_box
+                        source = copy.in_stored(stored, stored_box.box)
+                        target = copy.in_model(values[model_box])
+                        transfer(source, target, copy.rule, is_saving=False)
+        except ReadError:
+            raise
+        except MetaError as error:
+            raise located(self._match.both_names(model_box.position, tensor.key), error) from None
+
+    def end_wave(self, values: WaveValues) -> None:
+        # This wave was read while the one before went to its devices. Until that one has arrived
+        # the host holds it too, so no third may be started.
+        jax.block_until_ready(self._in_transit)
+        self._in_transit = []
+        by_position: dict[int, dict[Box, HostArray]] = collections.defaultdict(dict)
+        for model_box, array in values.items():
+            self._require_in_range(model_box, array)
+            by_position[model_box.position][model_box.box] = array
+        for position, boxes in by_position.items():
+            self._in_transit += self._assemblies[position].add(boxes)
+
+    def result(self) -> dict[int, LibraryArray]:
+        jax.block_until_ready(self._in_transit)
+        return {position: assembly.array() for position, assembly in self._assemblies.items()}
+
+    def _allocate(self, model_box: ModelBox) -> HostArray:
+        # No copy writes to padding, so it must be zeros from the start.
+        is_padded = model_box.name.listed in model_box.use.rule.padded
+        if is_padded:
+            with locating(self._match.model.paths[model_box.position]):
+                cast_checked(0, model_box.dtype)  # float8_e8m0fnu has no zero.
+        return aligned(shape_of(model_box.box), model_box.dtype, zeroed=is_padded)
+
+    def _require_in_range(self, model_box: ModelBox, array: HostArray) -> None:
+        """A quantized meta may allow fewer values than its dtype has."""
+        model = self._match.model
+        meta = model.metas[model_box.position]
+        if meta.quant is not None:
+            with locating(model.paths[model_box.position]):
+                require_stored_range(meta, array)
+
+
+def _try_reading_in_place(
+    read: ReadBox, stored_box: StoredBox, stored: HostArray, values: WaveValues
+) -> bool:
+    """Reads a box straight into the model's memory, if it goes there as it is."""
+    if len(stored_box.copies) > 1:
+        return False
+    (copy,) = stored_box.copies
+    target = copy.in_model(values[copy.model_box])
+    if not is_verbatim(copy.in_stored(stored, stored_box.box), target, stored.size, copy.rule):
+        return False
+    read(stored_box.box, target.reshape(stored.shape))
+    return True
