@@ -309,3 +309,9 @@ def test_ever_new_lengths_take_no_more_and_more_memory(is_decorated):
     finally:
         tracemalloc.stop()
     assert held < 500_000
+
+
+def test_only_a_number_that_does_not_fit_is_called_out_of_range():
+    small = TensorMeta((), "int8")
+    assert "300 is outside the range of int8" in str(failure(small, 300))
+    assert "outside the range" not in str(failure(small, 3, strict=True))

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from helpers.flattens import CountingNode
 from jax import NamedSharding, P
 from jax.sharding import AbstractMesh
 from rich.console import Console
@@ -77,3 +78,9 @@ def test_names_stay_text():
         assert "<script>[bold]\\x1b[2J\\n" + "long" * 50 in text
     assert "<script>" not in table._repr_html_()
     assert table._repr_html_().count("&lt;script&gt;") == 2
+
+
+def test_a_tree_is_flattened_once():
+    tree = CountingNode(jm.TensorMeta((2,), "int8"))
+    assert "value" in str(jm.summary(tree))
+    assert tree.total == 1

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers.flattens import CountingNode
 from helpers.models import equinox_model, linen_model, nnx_model
 from jax import NamedSharding, P, lax
 
@@ -165,3 +166,15 @@ def test_a_whole_train_step():
     assert not jm.diff((variables, moments), graph.outputs, strict=True)
     assert any(op.name.startswith("transpose(jvp(Net))/hidden") for op in graph.operations)
     assert_well_formed(graph)
+
+
+def test_eval_meta_flattens_the_argument_and_the_result_once():
+    argument, result = CountingNode(np.zeros(2)), CountingNode(np.zeros(3))
+    assert list(jm.eval_meta(lambda x: result, argument)) == ["value"]
+    assert (argument.total, result.total) == (1, 1)
+
+
+def test_trace_flattens_the_users_own_objects_once():
+    argument, result = CountingNode(np.zeros(2)), CountingNode(np.zeros(3))
+    assert list(jm.trace(lambda x: result, argument).inputs) == ["x/value"]
+    assert (argument.own, result.own) == (1, 1)
