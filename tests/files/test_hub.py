@@ -46,11 +46,15 @@ def hub(tmp_path):
                 return self.refuse(401, "RepoNotFound")
             if parts[2] not in (None, "main", COMMIT, "refs%2Fpr%2F1"):
                 return self.refuse(404, "RevisionNotFound")
+            commit = COMMIT
+            if server.downloads and parts[2] == "main" and (tmp_path / "pushed").exists():
+                # Someone pushes to the branch right after the first download.
+                file, commit = tmp_path / "pushed", "2" * 40
             if listing:
                 files = [
                     {"rfilename": str(x.relative_to(file))} for x in file.rglob("*") if x.is_file()
                 ]
-                content = json.dumps({"id": parts[1], "sha": COMMIT, "siblings": files}).encode()
+                content = json.dumps({"id": parts[1], "sha": commit, "siblings": files}).encode()
             elif (file := file / parts[3]).exists():
                 content = file.read_bytes()
             else:
@@ -58,7 +62,7 @@ def hub(tmp_path):
             asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
             self.send_response(206 if asked else 200)
             self.send_header("ETag", hashlib.sha256(content).hexdigest())
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", commit)
             if asked:
                 start, size = int(asked[1]), len(content)
                 content = content[start : int(asked[2]) + 1]
@@ -130,6 +134,11 @@ def test_only_the_shards_that_are_needed_are_fetched_and_then_load_offline(hub, 
         "ReadError .* model-00001-of-00002.safetensors is not in its cache", lacking
     )
     assert absent.startswith("ReadError cannot read hf://org/other: the hub is out of reach")
+
+
+def test_all_shards_are_of_one_commit_though_the_branch_moves_on(run, tmp_path):
+    jm.save({name: x + 7 for name, x in STORED.items()}, tmp_path / "pushed", max_file_bytes=1)
+    assert run(("hf://org/sharded", A | B), offline=False) == ["0.0 1.0"]
 
 
 def test_the_hub_follows_a_folders_rules_and_words_its_refusals(run, tmp_path):

@@ -164,6 +164,21 @@ def test_scale_and_offset_are_worked_out_in_float32():
         jm.load({"w": W}, {"w": W * 1e30}, rules=[Rule("w", "w", scale=1e10)])
 
 
+@pytest.mark.parametrize(("stored", "model"), [("f8", "f8"), ("f8", "f4"), ("c16", "c16")])
+def test_double_precision_is_scaled_in_double_precision(stored, model):
+    values = np.array([1 + 2**-40], np.dtype(stored))
+    rule = Rule("w", "w", scale=2, offset=-2)
+    meta = TensorMeta((1,), np.dtype(model))
+    assert jm.load({"w": meta}, {"w": values}, rules=[rule], xp=np)["w"][0] == 2**-39
+
+
+def test_what_cannot_fit_in_memory_is_refused_before_it_is_read(path, reads, monkeypatch):
+    monkeypatch.setattr("jaxmeta._build.memory._host_memory", lambda: W.nbytes - 1)
+    with pytest.raises(jm.MetaError, match="the arrays need 8.0 KiB .* on the host"):
+        jm.load({"w": W}, path, xp=np)
+    assert not reads
+
+
 def test_what_a_meta_says_of_stored_values_holds():
     nibbles = TensorMeta((1, 3), "int8", quant=jm.QuantParams(0.5, bits=4), layout="NC4")
     assert jm.load(nibbles, np.int8([[1, 2, 7, 0]])).shape == (1, 4)
@@ -282,6 +297,30 @@ def test_the_host_holds_one_wave_of_shards_at_a_time(tmp_path, auto_mesh, monkey
     assert jm.describe(loaded) == meta
     assert len(held) == 8
     assert max(held) < 0.3 * stacked.nbytes
+
+
+def test_no_third_wave_is_read_while_the_first_is_on_its_way(monkeypatch):
+    on_their_way, counts, add, allocate = set(), [], Assembly.add, loader.aligned
+
+    class SlowTransfer:
+        def block_until_ready(self):
+            on_their_way.discard(self)
+
+    def add_slowly(assembly, boxes):
+        add(assembly, boxes)
+        on_their_way.add(transfer := SlowTransfer())
+        return [transfer]
+
+    def watched(*arguments, **options):
+        counts.append(len(on_their_way))
+        return allocate(*arguments, **options)
+
+    monkeypatch.setattr(Assembly, "add", add_slowly)
+    monkeypatch.setattr(loader, "aligned", watched)
+    monkeypatch.setattr("jaxmeta._port.moving.schedule.MAX_WAVE_BYTES", W.nbytes)
+    jm.load([W] * 4, [W] * 4)
+    assert counts == [0, 1, 1, 1]
+    assert not on_their_way
 
 
 def test_loading_compiles_nothing(tmp_path, mesh, count_compiles):

@@ -1,34 +1,18 @@
 """Over random rules, shapes and shardings, with einops and NumPy as the oracles."""
 
-import contextlib
-from unittest import mock
+import math
 
 import numpy as np
 import pytest
 from helpers.ports import assert_same_bits, ports, sharded_metas
+from helpers.thresholds import any_thresholds
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save, save_file
 
 import jaxmeta as jm
 
 MANY = settings(max_examples=4 * settings().max_examples)
-
-
-@contextlib.contextmanager
-def any_limits(data):
-    """Limits at which these small tensors are cut up as large ones are."""
-    limits = {
-        "cutting.MAX_BOX_BYTES": [8, 40, 2**22],
-        "cutting.LEAST_GAP_BYTES": [1, 12, 2**12],
-        "cutting.LEAST_DIRECT_BYTES": [1, 2**16],
-        "schedule.MAX_WAVE_BYTES": [1, 64, 2**30],
-    }
-    with contextlib.ExitStack() as stack:
-        for name, choices in limits.items():
-            limit = data.draw(st.sampled_from(choices), label=name)
-            stack.enter_context(mock.patch(f"jaxmeta._port.moving.{name}", limit))
-        yield
 
 
 @MANY
@@ -37,13 +21,48 @@ def test_load_is_the_port_by_hand_and_save_inverts_it(tmp_path_factory, mesh, po
     source, saved = (tmp_path_factory.getbasetemp() / f"{name}.safetensors" for name in "ab")
     save_file(port.stored, source)
     metas = data.draw(sharded_metas(port.model, mesh))
-    with any_limits(data):
+    with any_thresholds(data):
         arrays = jm.load(metas, source, rules=[port.rule])
         like = data.draw(st.sampled_from([None, jm.read(source)]))
         jm.save(arrays, saved, rules=[port.rule], like=like, overwrite=True)
     assert_same_bits(arrays, port.model)
     assert jm.describe(arrays) == jm.TreeMeta(metas)
     assert_same_bits(load_file(saved), port.stored)
+
+
+@MANY
+@given(port=ports(), data=st.data())
+def test_a_store_gives_what_a_disk_does(auto_mesh, port, data):
+    store = pytest.importorskip("fsspec").filesystem("memory")
+    store.pipe("/port.safetensors", save(port.stored))
+    metas = data.draw(sharded_metas(port.model, auto_mesh))
+    with any_thresholds(data):
+        arrays = jm.load(metas, "memory://port.safetensors", rules=[port.rule])
+    store.rm("/port.safetensors")
+    assert_same_bits(arrays, port.model)
+
+
+@given(port=ports(), data=st.data())
+def test_strided_tensors_give_what_plain_ones_do(torch, tmp_path_factory, auto_mesh, port, data):
+    path = tmp_path_factory.getbasetemp() / "strided.pt"
+    torch.save({key: torch.from_numpy(x.T.copy().T) for key, x in port.stored.items()}, path)
+    metas = data.draw(sharded_metas(port.model, auto_mesh))
+    with any_thresholds(data):
+        assert_same_bits(jm.load(metas, path, rules=[port.rule]), port.model)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [((600, 600), "ba"), ((257, 1031), "ba"), ((1500, 1100), "ba"), ((70, 513, 3), "cab")],
+)
+def test_a_transpose_of_real_size_goes_both_ways(tmp_path, shape, order):
+    stored = {"w": np.arange(math.prod(shape), dtype="int32").reshape(shape)}
+    model = {"w": stored["w"].transpose(["abc".index(axis) for axis in order])}
+    rules = [jm.Rule("w", "w", f"{' '.join(sorted(order))} -> {' '.join(order)}")]
+    arrays = jm.load(model, stored, rules=rules)
+    assert_same_bits(arrays, model)
+    jm.save(arrays, tmp_path / "m.safetensors", rules=rules)
+    assert_same_bits(load_file(tmp_path / "m.safetensors"), stored)
 
 
 @given(port=ports(np.float32), data=st.data())
@@ -57,7 +76,7 @@ def test_casts_and_scales_follow_the_elements(tmp_path_factory, auto_mesh, port,
         offset=0.5,
     )
     expected = {k: np.where(x, x * -2 + 0.5, 0).astype("bfloat16") for k, x in port.model.items()}
-    with any_limits(data):
+    with any_thresholds(data):
         arrays = jm.load(data.draw(sharded_metas(expected, auto_mesh)), port.stored, rules=[rule])
     assert_same_bits(arrays, expected)
 

@@ -317,3 +317,19 @@ def test_the_rule_that_left_a_tensor_out_saves_what_was_loaded(tmp_path):
     assert list(jm.read(tmp_path)) == ["a"]
     with pytest.raises(jm.MismatchError, match="matches no path"):
         jm.save(loaded, tmp_path / "other", rules=[jm.Rule(None, "c")])
+
+
+@pytest.mark.parametrize("max_file_bytes", [1, 10**9], ids=["shards", "one file"])
+def test_a_file_is_on_the_disk_before_it_replaces_another(tmp_path, monkeypatch, max_file_bytes):
+    jm.save(THREE, tmp_path, max_file_bytes=max_file_bytes)
+    flushed, moved, replace = set(), [], os.replace
+
+    def watched(source, target):
+        moved.append(os.stat(source).st_ino in flushed)
+        replace(source, target)
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(os, "replace", watched)
+    jm.save(THREE, tmp_path, max_file_bytes=max_file_bytes, overwrite=True)
+    assert moved
+    assert all(moved)

@@ -11,7 +11,8 @@ from .._meta.containers import require_no_hidden_tensors
 from .._meta.errors import MetaError, located, locating
 from .._meta.flat import FlatTree
 from .._meta.paths import flatten_with_paths, join
-from .._meta.tensor import TensorMeta, meta_of, names_in
+from .._meta.tensor import TensorMeta, meta_of
+from .._meta.transforms import names_in
 from .._meta.tree import TreeMeta, collision, described, flat_view
 from .._meta.types import PyTree, TreeDef
 from .._meta.value import is_value

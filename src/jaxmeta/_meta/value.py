@@ -4,9 +4,12 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
 
 import jax
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 T = TypeVar("T")
 V = TypeVar("V", bound="Value")
@@ -81,7 +84,7 @@ def static_fields(record: Record) -> tuple[object, ...]:
     return tuple([getattr(record, name) for name in static_names(type(record))])
 
 
-def changed_fields(value: Value) -> dict[str, Any]:
+def changed_fields(value: "DataclassInstance") -> dict[str, Any]:
     """The fields that have a default, and are not at it."""
     changed = {}
     for field in dataclasses.fields(value):

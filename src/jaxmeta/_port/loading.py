@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import overload
 
 import jax
+import numpy as np
 
 from .._build.resolving import DeviceOption, library_of
 from .._build.shards import boxes_of
@@ -70,7 +71,7 @@ def load(
     Args:
         metas: The model: a meta, or a tree of metas and arrays. Named and unknown dims, and an
             unknown dtype, are taken from the file.
-        source: object path that `read` takes, or a tree or mapping of JAX, NumPy or PyTorch arrays.
+        source: A path that `read` takes, or a tree or mapping of JAX, NumPy or PyTorch arrays.
         rules: How the stored tensors relate to the model's. A tensor that no `Rule` matches is
             looked for under its own path.
         subset: Whether stored tensors may go unused, without a rule that leaves them out.
@@ -148,7 +149,7 @@ def _rebuild(model: UserTree, arrays: Mapping[int, LibraryArray]) -> PyTree:
         if position not in arrays:
             leaves.append(model.values.get(path))
         elif path in model.numbers:
-            leaves.append(arrays[position].item())
+            leaves.append(np.asarray(arrays[position]).item())
         else:
             leaves.append(arrays[position])
     return model.flat.rebuild(leaves)

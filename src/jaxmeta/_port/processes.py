@@ -31,7 +31,7 @@ class Team:
     """The processes that hold parts of some arrays. If this one holds all, it is on its own."""
 
     def __init__(self, shardings: Iterable[Sharding | None]) -> None:
-        devices = set()
+        devices: set[jax.Device] = set()
         for sharding in set(shardings):
             if sharding and not is_abstract(sharding) and not sharding.is_fully_addressable:
                 devices |= sharding.device_set

@@ -76,7 +76,9 @@ for process in range(2):
     ):
         jm.load(model, SOURCE, rules=RULES)
     with (
-        in_one_process(process, "jaxmeta._port.saving.writer.write_exactly", OSError(28, "disk full")),
+        in_one_process(
+            process, "jaxmeta._port.saving.writer.write_exactly", OSError(28, "disk full")
+        ),
         pytest.raises(OSError, match="disk full"),
     ):
         jm.save(arrays, folder / "saved", rules=RULES, overwrite=True)

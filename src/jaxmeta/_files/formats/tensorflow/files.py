@@ -10,6 +10,7 @@ from ...._meta.graph import GraphMeta
 from ...errors import reading
 from ...file import require_file
 from ...source import ReadOptions, Source, StoredTensor
+from ..orbax.paths import StorePath
 from ..protos.skimming import SkimmedFile
 from .constants import (
     SCHEMA,
@@ -47,9 +48,10 @@ def read_graph_def(path: Path, options: ReadOptions) -> Source:
     return Source(tensors, graph)
 
 
-def read_versions(folder: Path, options: ReadOptions) -> Source | None:
+def read_versions(folder: StorePath, options: ReadOptions) -> Source | None:
     """The highest of a folder's numbered versions, which is what TensorFlow Serving takes."""
-    if (folder / SAVED_MODEL).exists():
+    # TensorFlow's files are only read from this machine.
+    if not isinstance(folder, Path) or (folder / SAVED_MODEL).exists():
         return None
     names_by_version: dict[int, list[str]] = {}
     has_model = False
