@@ -251,7 +251,7 @@ def test_to_bytes_checks_first():
 def test_to_bytes_changes_no_value():
     gap = np.array(["a", None], np.dtypes.StringDType(na_object=None))
     for described, value, message in [
-        (TensorMeta((), "float32"), 1e300, "greatest value"),
+        (TensorMeta((), "float32"), 1e300, "outside the range of float32"),
         (meta(2), np.ma.array(np.int32([1, 2]), mask=[0, 1]), "masked"),
         (TensorMeta((2,), "string"), gap, "found None"),
         (meta(2), [1, 2], "found a list"),

@@ -71,7 +71,7 @@ def load(
     Args:
         metas: The model: a meta, or a tree of metas and arrays. Named and unknown dims, and an
             unknown dtype, are taken from the file.
-        source: A path that `read` takes, or a tree or mapping of JAX, NumPy or PyTorch arrays.
+        source: Any path that `read` takes, or a tree or mapping of JAX, NumPy or PyTorch arrays.
         rules: How the stored tensors relate to the model's. A tensor that no `Rule` matches is
             looked for under its own path.
         subset: Whether stored tensors may go unused, without a rule that leaves them out.

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._meta.dtypes import DType
 from ..._meta.host import HostArray
-from ..._meta.placement import Box, shape_of
+from ..._meta.placement import Box, shape_of, volume
 from . import cutting
 from .jobs import Job, jobs_in
 from .progress import ProgressBar
@@ -27,10 +27,12 @@ class Scratch(threading.local):
     """Memory for one stored box. Each thread sees its own."""
 
     def __init__(self) -> None:
-        self._memory = np.empty(cutting.MAX_BOX_BYTES, np.uint8)
+        self._memory = np.empty(0, np.uint8)
 
     def array(self, box: Box, dtype: DType) -> HostArray:
         """An array for a box's values, which is valid until this thread asks for the next."""
+        if volume(box) * dtype.itemsize > self._memory.size:
+            self._memory = np.empty(cutting.MAX_BOX_BYTES, np.uint8)
         return np.ndarray(shape_of(box), dtype, self._memory)
 
 
