@@ -52,6 +52,10 @@ def _nested_dicts(paths: Collection[str]) -> dict[str, object]:
     root: dict[str, object] = {}
     dicts: dict[str, dict[str, object]] = {}
     for path in paths:
+        parent, _, last_key = path.rpartition("/")
+        if parent in dicts:
+            dicts[parent][last_key] = path
+            continue
         node = root
         key_start = 0
         while (key_end := path.find("/", key_start)) >= 0:
@@ -68,11 +72,14 @@ def _nested_dicts(paths: Collection[str]) -> dict[str, object]:
 
 
 def _with_lists(node: object) -> object:
-    """Keys that count from 0 become a list, so that layer 10 follows layer 9."""
+    """Keys that count from 0 become a list, so that layer 10 follows layer 9. It works in place."""
     if not isinstance(node, dict):
         return node
+    for key, child in node.items():
+        if type(child) is dict:
+            node[key] = _with_lists(child)
     if "0" in node:
         indexes = list(map(str, range(len(node))))
         if node.keys() == set(indexes):
-            return [_with_lists(node[index]) for index in indexes]
-    return {key: _with_lists(child) for key, child in node.items()}
+            return [node[index] for index in indexes]
+    return node

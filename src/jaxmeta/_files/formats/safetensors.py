@@ -2,8 +2,7 @@
 
 import functools
 import json
-import operator
-from typing import NamedTuple, TypeGuard
+from typing import TypeAlias, TypeGuard
 
 from ..._meta.dtypes import BY_SAFETENSORS, traits
 from ..._meta.errors import ReadError, format_bytes
@@ -20,13 +19,8 @@ MAX_HEADER_BYTES = 10**8  # the format's own limit
 LENGTH_BYTES = 8
 
 
-class _HeaderEntry(NamedTuple):
-    """`offsets` are the start and the end of a tensor's bytes, counted from the header's end."""
-
-    key: str
-    code: str
-    shape: tuple[int, ...]
-    offsets: tuple[int, ...]
+# A tensor's start and end, counted from the header's end, and its key, dtype code and shape.
+_HeaderEntry: TypeAlias = tuple[int, int, str, str, tuple[int, ...]]
 
 
 def read_file(file: File) -> Source:
@@ -35,7 +29,7 @@ def read_file(file: File) -> Source:
     data_start = LENGTH_BYTES + len(header)
     tensors = []
     end = 0
-    for key, code, shape, (start, stop) in _parse_header(header):
+    for start, stop, key, code, shape in _parse_header(header):
         if start != end or stop < start:
             raise _wrong(f"{key!r} has the offsets {start} to {stop}, and should start at {end}")
         end = stop
@@ -82,8 +76,8 @@ def _parse_header(header: bytes) -> list[_HeaderEntry]:
             raise _wrong(f"{key!r} needs a dtype, and lists of sizes as its shape and data_offsets")
         if len(offsets) != 2:
             raise _wrong(f"{key!r} needs two data_offsets, found {len(offsets):,}")
-        entries.append(_HeaderEntry(key, code, tuple(shape), tuple(offsets)))
-    return sorted(entries, key=operator.attrgetter("offsets"))
+        entries.append((offsets[0], offsets[1], key, code, tuple(shape)))
+    return sorted(entries)
 
 
 def _is_text_by_key(value: object) -> bool:

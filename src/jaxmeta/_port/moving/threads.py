@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import threading
 from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
@@ -19,23 +20,43 @@ class Threads:
     def __init__(self, tensors: Iterable[StoredTensor]) -> None:
         # A thread that waits for a store needs no core.
         is_remote = any(tensor.data and tensor.data.access.is_remote for tensor in tensors)
-        count = MAX_THREADS if is_remote else min(max(_count_cores(), 2), MAX_THREADS)
-        self._pool = concurrent.futures.ThreadPoolExecutor(count, "jaxmeta")
+        self._count = MAX_THREADS if is_remote else min(max(_count_cores(), 2), MAX_THREADS)
+        self._pool = concurrent.futures.ThreadPoolExecutor(self._count, "jaxmeta")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown()
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """The results in order. After a failure, the calls that have not started are dropped."""
-        futures = [self._pool.submit(function, item) for item in items]
-        done, _ = concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_EXCEPTION)
-        if len(done) < len(futures):
-            self._pool.shutdown(cancel_futures=True)
-        # Calls start in order, so a failure comes before any call that was dropped.
-        return [future.result() for future in futures]
+        """The results in order. After a failure, the calls that have not started are dropped.
+
+        Each thread, this one included, takes the next item when it is free. A future for each item
+        would cost more than moving a small tensor does.
+        """
+        remaining = enumerate(items)
+        results: dict[int, R] = {}
+        lock, failed = threading.Lock(), threading.Event()
+
+        def work() -> None:
+            try:
+                while not failed.is_set():
+                    with lock:
+                        taken = next(remaining, None)
+                    if taken is None:
+                        return
+                    index, item = taken
+                    results[index] = function(item)
+            except BaseException:
+                failed.set()
+                raise
+
+        others = [self._pool.submit(work) for _ in range(self._count - 1)]
+        work()
+        for other in others:
+            other.result()
+        return [results[index] for index in range(len(results))]
 
 
 def _count_cores() -> int:
