@@ -1,4 +1,5 @@
 import os
+import threading
 import types
 import weakref
 
@@ -12,7 +13,8 @@ from safetensors.numpy import save_file
 
 import jaxmeta as jm
 from jaxmeta import Rule, TensorMeta
-from jaxmeta._build.shards import Assembly
+from jaxmeta._build.placing import Target
+from jaxmeta._build.shards import Assembly, boxes_of
 from jaxmeta._files import raw
 from jaxmeta._meta.dtypes import BY_SAFETENSORS
 from jaxmeta._port.moving import loader
@@ -172,6 +174,19 @@ def test_double_precision_is_scaled_in_double_precision(stored, model):
     assert jm.load({"w": meta}, {"w": values}, rules=[rule], xp=np)["w"][0] == 2**-39
 
 
+@pytest.mark.parametrize("power", [-160, 160])
+def test_a_scale_that_float32_cannot_hold_is_applied_exactly(power):
+    stored = {"w": np.float32([2.0 ** (-power // 2)])}
+    loaded = jm.load(stored, stored, rules=[Rule("w", "w", scale=2.0**power)], xp=np)
+    assert loaded["w"][0] == 2.0 ** (power // 2)
+
+
+def test_a_dtype_that_has_no_zero_is_not_padded():
+    model, stored = {"w": TensorMeta((3,), "float8_e8m0fnu")}, {"w": np.ones(2, "float8_e8m0fnu")}
+    with pytest.raises(jm.MetaError, match="^w: .*does not exist"):
+        jm.load(model, stored, rules=[Rule("w", "w", "d -> (d + _)")], xp=np)
+
+
 def test_what_cannot_fit_in_memory_is_refused_before_it_is_read(path, reads, monkeypatch):
     monkeypatch.setattr("jaxmeta._build.memory._host_memory", lambda: W.nbytes - 1)
     with pytest.raises(jm.MetaError, match="the arrays need 8.0 KiB .* on the host"):
@@ -209,6 +224,13 @@ def test_damage_and_nameless_dtypes_in_numpys_files_are_refused(tmp_path):
     np.save(tmp_path / "m.npy", np.ones(2, "bfloat16"))
     with pytest.raises(jm.MismatchError, match="does not say what its bytes are"):
         jm.load(TensorMeta((2,), "bf16"), tmp_path / "m.npy")
+
+
+def test_keys_take_their_open_dims_from_the_file():
+    keys = jax.random.split(jax.random.key(0), 3)
+    loaded = jm.load(TensorMeta(("n",), keys.dtype), keys)
+    assert (loaded.shape, loaded.dtype) == (keys.shape, keys.dtype)
+    np.testing.assert_array_equal(as_numbers(loaded), as_numbers(keys))
 
 
 def test_a_checkpoint_loads_as_read_describes_it(tmp_path):
@@ -264,6 +286,24 @@ def test_each_byte_is_read_once_for_replicas_and_ties(path, auto_mesh, reads, sp
     model = {"w": placed(auto_mesh, *spec), "t": placed(auto_mesh, *spec, like=W.T)}
     jm.load(model, path, rules=[TRANSPOSED])
     assert sum(reads) == W.nbytes
+
+
+def test_each_byte_is_read_once_when_a_tensor_takes_several_jobs(path, reads, monkeypatch):
+    monkeypatch.setattr("jaxmeta._port.moving.cutting.MAX_BOX_BYTES", W.nbytes // 4)
+    jm.load({"w": W}, path)
+    assert reads == [W.nbytes // 4] * 4
+
+
+def test_a_process_fills_no_rows_between_its_shards():
+    class EveryOtherShard:
+        def addressable_devices_indices_map(self, shape):
+            return {"first": (slice(0, 2),), "second": (slice(4, 6),)}
+
+        def shard_shape(self, shape):
+            return (2,)
+
+    target = Target((8,), W.dtype, "jax", sharding=EveryOtherShard())
+    assert list(boxes_of(target)) == [((0, 2),), ((4, 6),)]
 
 
 def test_only_the_parts_that_are_wanted_are_read(tmp_path, reads):
@@ -360,6 +400,21 @@ def test_a_file_that_changes_while_it_is_read(path, monkeypatch, change):
 
     monkeypatch.setattr(raw, "read_exactly", changing)
     with pytest.raises(jm.ReadError, match=f"model.safetensors: it {change} while"):
+        jm.load({"w": W}, path)
+
+
+def test_a_failure_in_another_thread_is_raised(path, monkeypatch):
+    caller, has_failed = threading.current_thread(), threading.Event()
+
+    def read(*_):
+        if threading.current_thread() is not caller:
+            has_failed.set()
+            raise OSError(5, "bad sector")
+        assert has_failed.wait(60)
+
+    monkeypatch.setattr(raw, "read_exactly", read)
+    monkeypatch.setattr("jaxmeta._port.moving.cutting.MAX_BOX_BYTES", W.nbytes // 2)
+    with pytest.raises(jm.ReadError, match="bad sector"):
         jm.load({"w": W}, path)
 
 

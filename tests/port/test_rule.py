@@ -229,6 +229,11 @@ PORTS = {
         {"w": W},
         {"w": np.roll(W, -5, 0)},
     ),
+    "parts within a part": (
+        [Rule("w", ["a", "b", "c"], "(a + h (b + c)) -> a, h b, h c")],
+        {"w": counting(7)},
+        {"a": counting(1), "b": np.float32([[1], [4]]), "c": np.float32([[2, 3], [5, 6]])},
+    ),
     "repeated heads": (
         [Rule("w", "k", "(g k) d -> d (g rep) k")],
         {"w": W},

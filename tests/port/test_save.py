@@ -1,4 +1,5 @@
 import errno
+import io
 import itertools
 import json
 import os
@@ -64,6 +65,41 @@ def test_a_folder_is_laid_out_as_hugging_face_does(tmp_path):
     assert [index["weight_map"][key] for key in ("h.4", "h.5", "h.10", "large", "z")] == shards
     with safe_open(folder / shards[0], "numpy") as file:
         assert file.metadata() == {"format": "pt", "step": "7"}
+
+
+def test_each_tensor_is_aligned_in_its_file(tmp_path):
+    arrays = {dtype: np.ones(3, dtype) for dtype in ("i1", "i2", "i4", "i8")}
+    jm.save(arrays, tmp_path)
+    content = (tmp_path / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:start])
+    for key, array in arrays.items():
+        assert (start + header[key]["data_offsets"][0]) % array.itemsize == 0
+
+
+def test_a_short_write_is_continued(tmp_path, monkeypatch):
+    class ShortWrites(io.FileIO):
+        def write(self, data):
+            return super().write(data[:50])
+
+    monkeypatch.setattr(io, "FileIO", ShortWrites)
+    jm.save(THREE, tmp_path)
+    assert_same_bits(load_file(tmp_path / "model.safetensors"), THREE)
+
+
+def test_packed_rows_of_odd_length_are_cut_at_whole_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxmeta._port.moving.cutting.MAX_BOX_BYTES", 11 * 3)
+    arrays = {"w": (W % 5).reshape(16, 3).astype("float4_e2m1fn")}
+    jm.save(arrays, tmp_path)
+    assert_same_bits(jm.load(arrays, tmp_path, xp=np), arrays)
+
+
+def test_shards_that_share_a_byte_are_not_written_apart(tmp_path, auto_mesh, monkeypatch):
+    monkeypatch.setattr("jaxmeta._port.moving.schedule.MAX_WAVE_BOXES", 1)
+    array = jax.device_put(np.ones(6, "float4_e2m1fn"), NamedSharding(auto_mesh, P("model")))
+    with pytest.raises(jm.MetaError, match="^w: two of its shards share a byte"):
+        jm.save({"w": array}, tmp_path)
+    assert not names_in(tmp_path)
 
 
 def test_like_gives_names_dtypes_and_unpadded_sizes(tmp_path):
@@ -204,6 +240,13 @@ def test_an_old_indexs_shards_go_and_what_they_link_to_stays(tmp_path):
     jm.save({"w": W}, folder, overwrite=True)
     assert names_in(folder) == ["model.safetensors"]
     assert_same_bits(load_file(tmp_path / "blob.safetensors"), THREE)
+
+
+def test_an_old_index_cannot_have_other_files_removed(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"w": "notes.txt"}}))
+    jm.save({"w": W}, tmp_path, overwrite=True)
+    assert names_in(tmp_path) == ["model.safetensors", "notes.txt"]
 
 
 def test_saving_streams(tmp_path, auto_mesh):
