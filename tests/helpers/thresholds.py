@@ -1,4 +1,4 @@
-"""The sizes at which loading and saving change their way, shrunk so that small tensors cross them."""
+"""The sizes at which loading and saving change their way, shrunk for small tensors to cross."""
 
 import contextlib
 from unittest import mock

@@ -1,4 +1,4 @@
-"""Which model a folder stands for: the one that its own tool would take, or else none."""
+"""Picks the files in a folder that are the model, as the tool that wrote them would."""
 
 import collections
 import re
@@ -9,9 +9,9 @@ from .formats.orbax import folders as orbax
 from .formats.registry import FORMATS, SAFETENSORS, Format, format_named, format_of
 from .headers import read_header, read_model, read_shards, require_no_signature
 from .places.folder import Folder
-from .shards import SAVING, ShardIndex, require_whole_set, set_of
+from .shards import SAVING, ShardIndex, require_whole_set, shard_group_of
 from .source import ReadOptions, Source
-from .steps import FLAX_PREFIX, is_step_folder, prefix_of, series_in, several, step_of
+from .steps import FLAX_PREFIX, is_step_folder, prefix_of, series_in, several_models, step_of
 
 _INDEX_SUFFIX = ".index.json"
 # What transformers' Trainer keeps beside the weights.
@@ -27,11 +27,13 @@ def read_folder(folder: Folder, options: ReadOptions) -> Source:
         with_signatures = [format for format in FORMATS if format.has_signatures]
         return _read_first_format(folder, names, with_signatures, options)
     flax_steps = [name for name in names if _is_flax_step(name)]
-    if exports := _files_of(SAFETENSORS, names):
+    if safetensors_files := _files_of(SAFETENSORS, names):
         steps = [*filter(is_step_folder, folder.marked_folders()), *flax_steps]
         if steps:
-            raise several([max(steps, key=lambda name: step_of(name) or ()), exports[0]])
-        return _read_one_model(folder, SAFETENSORS, exports, options)
+            raise several_models(
+                [max(steps, key=lambda name: step_of(name) or ()), safetensors_files[0]]
+            )
+        return _read_one_model(folder, SAFETENSORS, safetensors_files, options)
     last_step = _read_last_step(folder, flax_steps, options)
     if last_step is not None:
         return last_step
@@ -81,7 +83,7 @@ def _read_first_format(
                 continue
             rivals = [files[other][0] for other in files if other.may_be_stray]
             if len(rivals) > 1:
-                raise several(rivals)
+                raise several_models(rivals)
         return _read_one_model(folder, format, files[format], options)
 
     require_no_signature(options)
@@ -128,16 +130,16 @@ def _read_one_model(
     files = _usual_among(format, files) or files
     indexes = [name for name in files if name.lower().endswith(_INDEX_SUFFIX)]
     if len(indexes) > 1:
-        raise several(indexes)
+        raise several_models(indexes)
     if indexes:
         name = _index_or_single(folder, indexes[0], files)
         with reading(folder.address_of(name)):
             return read_model(folder, name, options)
     sets = collections.defaultdict(list)
     for name in files:
-        sets[set_of(name)].append(name)
+        sets[shard_group_of(name)].append(name)
     if len(sets) > 1:
-        raise several([names[0] for names in sets.values()])
+        raise several_models([names[0] for names in sets.values()])
     require_whole_set(files)
     if len(files) == 1 or format.reads_its_set:
         return read_model(folder, files[0], options)
@@ -157,5 +159,5 @@ def _index_or_single(folder: Folder, index: str, files: list[str]) -> str:
     if single in shards or any(shard.startswith(SAVING) for shard in shards):
         return index
     if shards and all(map(folder.has, shards)):
-        raise several([index, single])
+        raise several_models([index, single])
     return single

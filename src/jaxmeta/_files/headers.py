@@ -10,7 +10,7 @@ from .errors import reading
 from .file import require_content, require_file
 from .formats.registry import FORMATS, Format, format_named, format_of
 from .places.folder import Folder, OutOfReachError
-from .shards import ShardIndex, merge_shards, set_of
+from .shards import ShardIndex, merge_shards, shard_group_of
 from .source import ReadOptions, Source, StoredTensor
 
 MAX_REQUESTS = 16
@@ -100,5 +100,5 @@ def _fetch_companions(folder: Folder, name: str, format: Format) -> None:
         folder.fetch(format.companion_folder)
     if format.reads_its_set:
         for other in folder.names():
-            if set_of(other) == set_of(name):
+            if shard_group_of(other) == shard_group_of(name):
                 folder.fetch(other)

@@ -41,7 +41,7 @@ def parse_index(document: object) -> ShardIndex:
     return index
 
 
-def set_of(name: str) -> str:
+def shard_group_of(name: str) -> str:
     """What the names of one model's numbered files have in common. Any other name is its own."""
     parts = _NUMBERED.fullmatch(name)
     if parts is None:

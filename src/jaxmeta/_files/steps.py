@@ -60,14 +60,14 @@ def series_in(names: Iterable[str]) -> list[str]:
     if not candidates:
         return []
     if len(candidates) > 1:
-        raise several([max(run).name for run in runs.values()])
+        raise several_models([max(run).name for run in runs.values()])
     steps = sorted(candidates[0], reverse=True)
     if len(steps) > 1 and steps[0].number == steps[1].number:
-        raise several([steps[0].name, steps[1].name])
+        raise several_models([steps[0].name, steps[1].name])
     return [step.name for step in steps]
 
 
-def several(names: Collection[str]) -> ReadError:
+def several_models(names: Collection[str]) -> ReadError:
     """The error for a folder in which nothing says which of these models is meant."""
     shown = sorted(names)[:_NAMES_SHOWN]
     if len(names) > _NAMES_SHOWN:

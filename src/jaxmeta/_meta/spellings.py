@@ -10,7 +10,7 @@ may be `dense/kernel/value` in another, and is the same tensor:
 
 from collections.abc import Mapping, Sequence
 
-from .boxes import linen_box_positions
+from .flax_boxes import linen_box_positions
 from .types import TreeDef
 
 _BOX_KEY = "value"

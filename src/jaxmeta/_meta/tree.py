@@ -13,11 +13,11 @@ from jax.sharding import AbstractMesh, Mesh
 
 from . import placement
 from .arrays import Shaped, is_array, is_number, is_tensor
-from .boxes import annotations_in
 from .containers import refuse_tie, require_no_hidden_tensors
 from .described import DescribedTree
 from .errors import MetaError, UnknownNameError, located, printable, suggestions
 from .flat import FlatTree
+from .flax_boxes import annotations_in
 from .lookup import PathIndex
 from .paths import OnEnd, flatten_with_paths, join, matches
 from .shapes import as_bindings

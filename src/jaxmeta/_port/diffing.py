@@ -87,7 +87,7 @@ def diff(
     if rename is not None:
         unused_renames = idle_renames(_as_compared(source), rename)
         source = _renamed(source, rename)
-    model = flatten_tree(expected).with_numbers_in(source)
+    model = flatten_tree(expected).with_stored_numbers(source)
     match = match_for_loading(model.flat, source, parsed, subset=subset)
     reported = []
     for fault in match.faults:

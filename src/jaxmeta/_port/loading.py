@@ -105,7 +105,7 @@ def load(
         parsed = parsed_rules(rules)
         opened = _open(source)
         derived = derive(opened)
-        model = model.with_numbers_in(derived)
+        model = model.with_stored_numbers(derived)
         matched = _match(model, derived, parsed, subset=subset)
         targets = targets_of(matched, model.numbers, library, device)
         scheduled = schedule(matched, {at: boxes_of(target) for at, target in targets.items()})

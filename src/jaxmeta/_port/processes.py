@@ -57,16 +57,16 @@ class Team:
                 failure = _Failure(*json.loads(message))
                 raise _ERRORS[failure.kind](f"process {process} failed: {failure.text}")
 
-    def all_agree(self, word: str) -> bool:
-        """Whether every process calls this with the same word."""
-        return self.is_alone or len(set(self._gather(word).values())) == 1
+    def all_agree(self, message: str) -> bool:
+        """Whether every process calls this with the same message."""
+        return self.is_alone or len(set(self._gather(message).values())) == 1
 
-    def from_leader(self, word: str) -> str:
-        """The word that the leader calls this with."""
+    def from_leader(self, message: str) -> str:
+        """The message that the leader calls this with."""
         if self.is_alone:
-            return word
-        words = self._gather(word)
-        return words[min(words)]
+            return message
+        messages = self._gather(message)
+        return messages[min(messages)]
 
     def _gather(self, message: str) -> dict[int, str]:
         """Every process's short ASCII message, by its index and in that order."""

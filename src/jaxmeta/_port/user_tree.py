@@ -39,8 +39,8 @@ class UserTree:
     dotted_names: Mapping[str, str]
     empty_paths: tuple[str, ...]
 
-    def with_numbers_in(self, source: Source) -> "UserTree":
-        """A `TreeMeta` may carry numbers that are no tensors. Those that are stored become ones."""
+    def with_stored_numbers(self, source: Source) -> "UserTree":
+        """Makes a tensor of each Python number that a `TreeMeta` carries, if the source has it."""
         carried = {}
         for path, leaf in zip(self.flat.leaf_paths, self.flat.leaves, strict=True):
             if is_number(leaf):

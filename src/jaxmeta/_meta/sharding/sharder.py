@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from ..boxes import Annotation
 from ..described import Described, MetaT
 from ..dtypes import STRING, packed_bytes
 from ..errors import MetaError, format_bytes, suggestions
+from ..flax_boxes import Annotation
 from ..paths import as_strings, matches
 from ..placement import (
     SpecEntry,

@@ -86,7 +86,7 @@ class Match:
             raise MismatchError(str(diff), diff)
 
     def both_names(self, position: int, key: str) -> str:
-        """A place for a message: the model's path, and the stored name if that is another."""
+        """Names a tensor in an error: the model's path, and the stored name if that is another."""
         path = self.model.paths[position]
         return path if as_path(key) == as_path(path) else f"{path} (stored as {key})"
 

@@ -145,7 +145,7 @@ class _Sizer:
 
     def _fit_model_alone(self, use: PendingUse, model_shapes: SideShapes, given: GivenSizes) -> Fit:
         fit = fit_use(use, (None,) * len(use.rule.stored), model_shapes, given)
-        if _tells_stored_names(use, fit):
+        if _stack_sizes_are_known(use, fit):
             self._count_stacked(use, fit)
         return fit
 
@@ -159,7 +159,7 @@ class _Sizer:
         if not model_fit.sizes.keys() >= set(rule.variables.stacked):
             given = self._with_stack_counts(use, catalog, model_shapes, given)
             model_fit = fit_shapes(rule.pattern, unknown_shapes, model_shapes, given)
-        if not _tells_stored_names(use, model_fit):
+        if not _stack_sizes_are_known(use, model_fit):
             # Otherwise what this use would have taken would be reported as unused too.
             for tensor in catalog.tensors_named(rule, use.carried):
                 self.claimed_keys.add(tensor.key)
@@ -273,7 +273,7 @@ class _Sizer:
         return Mismatch(self._model.paths[position], "shape", self._metas[position].shape, found)
 
 
-def _tells_stored_names(use: PendingUse, fit: Fit) -> bool:
+def _stack_sizes_are_known(use: PendingUse, fit: Fit) -> bool:
     """Whether it is known how far each stacked variable counts."""
     return fit.is_consistent and fit.sizes.keys() >= set(use.rule.variables.stacked)
 

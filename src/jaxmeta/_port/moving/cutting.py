@@ -115,7 +115,7 @@ def _needed_ranges(
             for copy in copies:
                 wanted += intervals(copy.pair.stored.dims[dim], copy.block, least_gap)
             ranges = _merge_gaps(wanted, least_gap)
-        # Between one row's last range and the next row's first lies a gap too.
+        # If the unread end of one row and the unread start of the next are short, read them too.
         has_several_rows = volume(hull[:dim]) > 1
         if has_several_rows and size - stop + start < least_gap:
             ranges[0] = 0, ranges[0][1]

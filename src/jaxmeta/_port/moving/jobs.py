@@ -48,9 +48,9 @@ def _copies_for(model_box: ModelBox) -> Iterator[tuple[StoredTensor, BoxCopy]]:
     if volume(model_box.box) == 0:
         return
     for pair in model_box.view_pairs:
-        if pair.model.listed != model_box.name.listed:
+        if pair.model.listed != model_box.index_in_use.listed:
             continue
-        in_this_tensor = pin_axes(pair.axes, pair.unstacked, model_box.name.numbers)
+        in_this_tensor = pin_axes(pair.axes, pair.unstacked, model_box.index_in_use.numbers)
         for block in blocks_within(pair.model, in_this_tensor, model_box.box):
             # Each index along the stacked axes, such as each layer, is a stored tensor of its own.
             stacked = [range(*block[axis]) for axis in pair.stacked]

@@ -76,7 +76,7 @@ class Loader:
 
     def _allocate(self, model_box: ModelBox) -> HostArray:
         # No copy writes to padding, so it must be zeros from the start.
-        is_padded = model_box.name.listed in model_box.use.rule.padded
+        is_padded = model_box.index_in_use.listed in model_box.use.rule.padded
         if is_padded:
             with locating(self._match.model.paths[model_box.position]):
                 cast_checked(0, model_box.dtype)  # float8_e8m0fnu has no zero.

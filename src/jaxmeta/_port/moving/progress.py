@@ -33,11 +33,13 @@ class ProgressBar:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._display is not None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._display is None:
+            return
+        if error_type is None:
             # Padding is counted in the total and is never moved, so the bar would stop short.
             self._display.update(self._display.task_ids[0], total=self._done)
-            self._display.stop()
+        self._display.stop()
 
     def advance(self, nbytes: int) -> None:
         with self._lock:

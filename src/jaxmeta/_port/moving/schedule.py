@@ -25,7 +25,7 @@ class ModelBox:
         box: The part of the tensor.
         dtype: The tensor's dtype as the host holds it.
         use: The use of a rule that ties it to stored tensors.
-        name: Which of the model's tensors in that use it is.
+        index_in_use: Which of the model's tensors in that use it is.
         view_pairs: Where that use puts each stored element.
     """
 
@@ -33,7 +33,7 @@ class ModelBox:
     box: Box
     dtype: DType
     use: RuleUse
-    name: NameIndex
+    index_in_use: NameIndex
     view_pairs: Sequence[ViewPair]
 
     @property

@@ -34,7 +34,7 @@ class StridedDim(NamedTuple):
 
 
 class StridedView(NamedTuple):
-    """Where the axes lie in a tensor. `listed` says which of its side's listed names that has."""
+    """Where the axes lie in a tensor. `listed` is its index in the rule's list of names."""
 
     listed: int
     dims: tuple[StridedDim, ...]

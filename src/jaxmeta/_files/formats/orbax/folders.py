@@ -9,7 +9,7 @@ from ...._meta.errors import ReadError
 from ...._meta.paths import join
 from ...._meta.tree import as_tree
 from ...source import ReadOptions, Source
-from ...steps import FLAX_PREFIX, is_step_folder, prefix_of, series_in, several
+from ...steps import FLAX_PREFIX, is_step_folder, prefix_of, series_in, several_models
 from .arrays import OCDBT_MANIFEST
 from .items import TREE_FILE, OrbaxItem, is_item, read_item, read_record
 from .paths import StorePath
@@ -42,7 +42,7 @@ def latest_step(root: StorePath) -> StorePath | None:
             items.append(name)
     if items and prefix not in ("", FLAX_PREFIX) and is_item(folders[steps[0]]):
         # Beside the item `actor`, `critic_1` and `critic_2` may be items as well as steps.
-        raise several([*steps, *items])
+        raise several_models([*steps, *items])
 
     # A step that has lost its files counts too. Orbax would take it and fail, so reading an
     # earlier one in its place would hide the loss.
