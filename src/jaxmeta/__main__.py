@@ -12,10 +12,12 @@ from jax.sharding import AbstractMesh
 from ._check.comparison import compare, ignored_fields
 from ._check.report import FIELDS, in_full
 from ._check.values.closeness import as_tolerance
+from ._files.encodings.decoding import format_label
+from ._files.encodings.registry import all_namings, find_encoded
 from ._files.errors import reading
 from ._files.formats.json.writer import to_json
 from ._files.reading import whole_source
-from ._files.source import ReadOptions
+from ._files.source import ReadOptions, Source
 from ._meta.errors import MetaError, printable
 from ._meta.graph import GraphMeta
 from ._meta.tree import TreeMeta
@@ -23,6 +25,7 @@ from ._port.stored_values import StoredValues
 from ._show.summary import summary
 
 SAME, DIFFERENT, FAILED = 0, 1, 2
+_DECODE_HELP = "take each quantized weight as one tensor of floats"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -69,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print jaxmeta's JSON")
     add("--ops", action="store_true", help="list a graph's operations")
     add("--fsdp", type=int, metavar="N", help="give the bytes per device over N devices")
+    add("--decode", action="store_true", help=_DECODE_HELP)
     add("--signature", metavar="NAME", help="the SavedModel signature to read")
 
     purpose = "compare two checkpoints; the status is 0 if they agree, 1 if not, 2 on an error"
@@ -77,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     add("found", metavar="B", help="the found side")
     add("--strict", action="store_true", help="also compare weak types and containers")
     add("--subset", action="store_true", help="allow extra tensors in B")
+    add("--decode", action="store_true", help=_DECODE_HELP)
     add("--values", action="store_true", help="also compare the numbers, a part at a time")
     add("--rtol", type=float, default=0, metavar="R", help="allow floats to differ by R times A's")
     add("--atol", type=float, default=0, metavar="A", help="allow floats to differ by this more")
@@ -98,15 +103,33 @@ def _with_progress(shards: Sequence[str]) -> Iterable[str]:
     return track(shards, "reading shards", console=Console(stderr=True), transient=True)
 
 
-def _read(
-    path: str, signature: str | None = None, *, needs_graph: bool = False
-) -> tuple[TreeMeta, GraphMeta | None]:
-    with reading(path):
-        contents = whole_source(
-            path, ReadOptions(signature, _with_progress, needs_graph=needs_graph)
+def _open(
+    path: str, *, decode: bool, signature: str | None = None, needs_graph: bool = False
+) -> Source:
+    options = ReadOptions(signature, _with_progress, needs_graph=needs_graph)
+    source = whole_source(path, options, decode=decode)
+    if source.has_adapter_beside:
+        _warn(f"{path} holds a model and an adapter, and this is the model alone")
+    return source
+
+
+def _tree_of(source: Source) -> TreeMeta:
+    with reading(source.address):
+        return source.tree()
+
+
+def _notes_on_packing(source: Source) -> list[str]:
+    weights = find_encoded(source.tensors, all_namings())
+    if not weights:
+        return []
+    is_packed = any(weight.naming.is_quantized for weight in weights)
+    counted = "packed words and scales" if is_packed else "their parts"
+    return [
+        printable(
+            f"{len(weights):,} of the weights are stored in {format_label(source, weights)}, "
+            f"so this counts {counted}; --decode shows the weights"
         )
-        graph = contents.structure if isinstance(contents.structure, GraphMeta) else None
-        return contents.tree(), graph
+    ]
 
 
 def _show(options: argparse.Namespace) -> tuple[str, int]:
@@ -114,7 +137,11 @@ def _show(options: argparse.Namespace) -> tuple[str, int]:
         raise MetaError("--fsdp splits tensors, so it does not go with --ops")
     if options.json and options.depth is not None:
         raise MetaError("--depth folds a table, so it does not go with --json")
-    tree, graph = _read(options.path, options.signature, needs_graph=options.ops)
+    source = _open(
+        options.path, decode=options.decode, signature=options.signature, needs_graph=options.ops
+    )
+    tree = _tree_of(source)
+    graph = source.structure if isinstance(source.structure, GraphMeta) else None
     if options.ops and graph is None:
         raise MetaError(f"--ops needs a graph, and {options.path} holds only tensors")
     shown = graph if graph and (options.ops or options.json) else tree
@@ -128,7 +155,8 @@ def _show(options: argparse.Namespace) -> tuple[str, int]:
             lines += [
                 f"{label} {meta.replace(name=path or meta.name)}" for path, meta in ends.items()
             ]
-    return "\n".join([*lines, str(summary(shown, depth=options.depth))]), SAME
+    lines += [str(summary(shown, depth=options.depth)), *_notes_on_packing(source)]
+    return "\n".join(lines), SAME
 
 
 def _spread(tree: TreeMeta, devices: int) -> TreeMeta:
@@ -149,11 +177,10 @@ def _diff(options: argparse.Namespace) -> tuple[str, int]:
     tolerance = as_tolerance(options.rtol, options.atol)
     if any(tolerance) and not options.values:
         raise MetaError("--rtol and --atol go with --values")
-    paths, stored = (options.expected, options.found), None
-    if options.values:
-        first, second = (whole_source(x, ReadOptions(None, _with_progress)) for x in paths)
-        stored = StoredValues(first, second, tolerance)
-    expected, other = stored.trees if stored else (_read(path)[0] for path in paths)
+    first = _open(options.expected, decode=options.decode)
+    second = _open(options.found, decode=options.decode)
+    stored = StoredValues(first, second, tolerance) if options.values else None
+    expected, other = stored.trees if stored else (_tree_of(first), _tree_of(second))
     if not expected and not other:
         _warn("neither side holds a tensor, so nothing was compared")
     if unknown := sum(meta.dtype is None for _, meta in expected.items()):

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmeta as jm
 from jaxmeta.__main__ import main
-from jaxmeta._files.encodings.registry import derive
+from jaxmeta._files.encodings import ggml
 from jaxmeta._files.formats.gguf import read_file
 from jaxmeta._files.opening import open_path
 from jaxmeta._files.source import ReadOptions
@@ -124,7 +124,7 @@ def test_a_part_may_cut_through_blocks(tmp_path, auto_mesh):
     loaded = jm.load(model, path, rules=rules)["k"]
     assert jax.device_get(loaded).tobytes() == expected.T.astype(ml_dtypes.bfloat16).tobytes()
     part = np.empty((2, 40), "float32")
-    with derive(open_path(path)).tensors[0].data.open() as read:
+    with ggml.decode(open_path(path)).tensors[0].data.open() as read:
         read(((1, 3), (30, 70)), part)
     np.testing.assert_array_equal(part, expected[1:3, 30:70])
 

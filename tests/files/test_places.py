@@ -18,8 +18,8 @@ class BytesFile:
     def __init__(self, path, content):
         self.path, self.size, self._content = path, len(content), content
 
-    def read_start(self, count):
-        return self._content[:count]
+    def read_range(self, offset, count):
+        return self._content[offset : offset + count]
 
     def open(self):
         return contextlib.closing(io.BytesIO(self._content))

@@ -208,7 +208,11 @@ def with_idle(diff: Diff, renames: Iterable[str], globs: Iterable[str]) -> Diff:
         footnotes.append(f"rename has {key!r}, which matches no path of the found side")
     for glob in sorted(globs):
         footnotes.append(f"skip has {glob!r}, which matches no whole path")
-    diff._footnotes = footnotes
+    return with_footnotes(diff, footnotes)
+
+
+def with_footnotes(diff: Diff, footnotes: Iterable[str]) -> Diff:
+    diff._footnotes = [*diff._footnotes, *footnotes]
     return diff
 
 

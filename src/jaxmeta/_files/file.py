@@ -44,8 +44,8 @@ class File(Protocol):
     @property
     def access(self) -> Access: ...
 
-    def read_start(self, count: int) -> bytes:
-        """Its first bytes, or all if it has fewer. This fetches no more of it than it must."""
+    def read_range(self, offset: int, count: int) -> bytes:
+        """A few of its bytes, or fewer if it ends first. This downloads no file."""
 
     def open(self) -> AbstractContextManager[ByteStream]: ...
 
@@ -60,9 +60,9 @@ class LocalFile:
             raise ReadError("it is not a regular file")
         self.size = self._seen.st_size
 
-    def read_start(self, count: int) -> bytes:
+    def read_range(self, offset: int, count: int) -> bytes:
         with self.open() as stream:
-            return read_bytes(stream, 0, min(count, self.size))
+            return read_bytes(stream, offset, min(count, self.size - offset))
 
     @contextlib.contextmanager
     def open(self) -> Iterator[io.FileIO]:
@@ -97,7 +97,7 @@ def require_content(file: File, max_bytes: int | None = None) -> None:
         raise ReadError(
             f"it has {format_bytes(file.size)}, and the limit is {format_bytes(max_bytes)}"
         )
-    if file.read_start(len(_LFS_POINTER)) == _LFS_POINTER:
+    if file.read_range(0, len(_LFS_POINTER)) == _LFS_POINTER:
         raise ReadError("it is a Git LFS pointer, and not the file; run git lfs pull")
 
 

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from .._meta.errors import ReadError
 from .choosing import read_folder
@@ -14,10 +16,66 @@ from .places.folder import Folder, OutOfReachError
 from .places.registry import locate
 from .source import ReadOptions, Source
 
+PathLike: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = "PathLike | Sequence[Paths] | Mapping[str, Paths]"
+AdapterOption: TypeAlias = PathLike | Sequence[PathLike] | None
+
 _NO_OPTIONS = ReadOptions()
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-def open_path(path: str | os.PathLike[str], options: ReadOptions = _NO_OPTIONS) -> Source:
+def paths_in(source: object) -> dict[str | None, PathLike] | None:
+    """The paths of a source by their keys, or `None` if it is anything but paths.
+
+    A path by itself has the key `None`. `{"a": [x, y]}` has the keys `a.0` and `a.1`.
+    """
+    if isinstance(source, str | os.PathLike):
+        return {None: source}
+    if not isinstance(source, dict | list | tuple) or not source:
+        return None
+    paths: dict[str | None, PathLike] = {}
+    for key, child in source.items() if isinstance(source, dict) else enumerate(source):
+        inner_paths = paths_in(child)
+        if inner_paths is None:
+            return None
+        for inner_key, path in inner_paths.items():
+            whole_key = str(key) if inner_key is None else f"{key}.{inner_key}"
+            if whole_key in paths:
+                raise ReadError(f"two sources have the key {whole_key!r}")
+            paths[whole_key] = path
+    return paths
+
+
+def open_path(path: PathLike, options: ReadOptions = _NO_OPTIONS) -> Source:
+    def read(folder: Folder, name: str | None) -> Source:
+        if name is None:
+            return read_folder(folder, options)
+        return read_model(folder, name, options)
+
+    return _open(path, read)
+
+
+def open_adapters(adapter: AdapterOption) -> list[Source]:
+    if adapter is None:
+        return []
+    if isinstance(adapter, str | os.PathLike):
+        return [_open(adapter, _read_adapter)]
+    if not isinstance(adapter, Sequence) or isinstance(adapter, bytes):
+        raise TypeError(f"adapter is a path or a list of paths, found {type(adapter).__name__}")
+    return [_open(path, _read_adapter) for path in adapter]
+
+
+def _read_adapter(folder: Folder, name: str | None) -> Source:
+    """A folder stands for the file that peft would open, even if a model lies beside it."""
+    if name in (None, _ADAPTER_CONFIG):
+        name = next(filter(folder.has, _ADAPTER_FILES), None)
+    if name is None:
+        raise ReadError(f"the folder holds no adapter; expected {' or '.join(_ADAPTER_FILES)}")
+    return read_model(folder, name, _NO_OPTIONS)
+
+
+def _open(path: PathLike, read: Callable[[Folder, str | None], Source]) -> Source:
     require_path(path)
     address = os.fspath(path)
     with reading(path):
@@ -25,10 +83,7 @@ def open_path(path: str | os.PathLike[str], options: ReadOptions = _NO_OPTIONS) 
             raise ReadError("a path cannot hold a null character")
         folder, name = locate(address)
         try:
-            if name is None:
-                source = read_folder(folder, options)
-            else:
-                source = read_model(folder, name, options)
+            source = read(folder, name)
         except OutOfReachError as error:
             raise ReadError(str(error)) from None
     read_beside = functools.partial(_read_small_file, folder)
@@ -44,4 +99,4 @@ def _read_small_file(folder: Folder, name: str) -> bytes | None:
         except OutOfReachError as error:
             raise ReadError(str(error)) from None
         require_content(file, MAX_LENGTH)
-        return file.read_start(file.size)
+        return file.read_range(0, file.size)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 
 from .._meta.dtypes import DType, traits
 from .._meta.host import HostArray, require_bool_bytes, unpack_bits
-from .._meta.placement import Box
+from .._meta.placement import Box, box_of
 from .errors import reading
 from .file import ByteStream, File, read_exactly
 from .source import Access, ReadBox
@@ -34,6 +35,13 @@ class RawTensor(NamedTuple):
     def open(self) -> Iterator[ReadBox]:
         with self.file.open() as stream:
             yield functools.partial(self.read_from, stream)
+
+    def peek(self) -> HostArray:
+        """All of a tiny tensor, for which no file should be downloaded."""
+        values = np.empty(self.shape, self.dtype.newbyteorder("="))
+        stream = io.BytesIO(self.file.read_range(self.offset, values.nbytes))
+        self._replace(offset=0).read_from(stream, box_of((), self.shape), values)
+        return values
 
     def read_from(self, stream: ByteStream, box: Box, out: HostArray) -> None:
         if self.is_column_major:

@@ -1,40 +1,53 @@
 """`read` and `read_graph`: the first two stages of loading, shown as metas."""
 
-import os
-
 from .._meta.errors import ReadError, unreadable
 from .._meta.graph import GraphMeta
 from .._meta.tree import TreeMeta
-from .encodings.registry import derive
+from .deriving import ALONE, derive, warn_of_unused_adapters
 from .errors import reading
-from .opening import open_path
+from .opening import AdapterOption, PathLike, Paths, open_adapters, open_path, paths_in
 from .source import ReadOptions, Source
 
 
-def read(path: str | os.PathLike[str]) -> TreeMeta:
+def read(path: Paths, *, decode: bool = False, adapter: AdapterOption = None) -> TreeMeta:
     """The metas of a checkpoint's tensors, without its weights.
 
     Args:
         path: A file, an index of shards or a folder, here, at `hf://org/model` or at an fsspec URL.
             The formats are safetensors, Orbax, PyTorch, GGUF, Flax's msgpack, `.npy`, `.npz`, a
-            graph's constants and jaxmeta's JSON.
+            graph's constants and jaxmeta's JSON. A list or dict of paths has each under its key.
+        decode: Whether a quantized or weight-normed weight is one tensor of floats, in place of
+            the tensors that it is stored as.
+        adapter: A PEFT LoRA adapter to merge, or a list of them. It may add or resize tensors.
 
     Returns:
         A `TreeMeta`. Dots in a name part its path, and `name` keeps the file's spelling.
 
     Raises:
-        ReadError: The file is absent, damaged, unfinished, of no known format or past a limit.
+        ReadError: The file is absent, damaged, unfinished, of no known format or past a limit. Or
+            it cannot be decoded, or an adapter does not fit it.
         MetaError: The format needs an extra that is not installed.
 
     >>> np.savez("model.npz", **{"h.0.w": np.ones((2, 3), "int32")})
     >>> print(jm.read("model.npz")["h/0/w"])
     h.0.w: int32[2,3]
     """
-    with reading(path):
-        return whole_source(path, ReadOptions()).tree()
+    if not isinstance(decode, bool | None):
+        raise TypeError(f"decode is a bool, found {decode!r}")
+    paths = paths_in(path)
+    if paths is None:
+        raise TypeError(
+            f"a path is a str or a Path, or a list or dict of those, found {type(path).__name__}"
+        )
+    opened = {key: open_path(one_path) for key, one_path in paths.items()}
+    if adapter is None:
+        warn_of_unused_adapters(opened)
+    source = _whole(derive(opened, open_adapters(adapter), decode=bool(decode)))
+    with reading(source.address):
+        return source.tree()
 
 
-def read_graph(path: str | os.PathLike[str], *, signature: str | None = None) -> GraphMeta:
+def read_graph(path: PathLike, *, signature: str | None = None) -> GraphMeta:
     """The graph in a model's file. Nothing runs, and no external weights are opened.
 
     Args:
@@ -60,9 +73,12 @@ def read_graph(path: str | os.PathLike[str], *, signature: str | None = None) ->
     return graph
 
 
-def whole_source(path: str | os.PathLike[str], options: ReadOptions) -> Source:
+def whole_source(path: PathLike, options: ReadOptions, *, decode: bool = False) -> Source:
     """The source at a path, if every one of its tensors can be described."""
-    source = derive(open_path(path, options))
+    return _whole(derive({ALONE: open_path(path, options)}, (), decode=decode))
+
+
+def _whole(source: Source) -> Source:
     if source.out_of_reach:
-        raise unreadable(path, next(iter(source.out_of_reach.values())))
+        raise unreadable(source.address, next(iter(source.out_of_reach.values())))
     return source

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
+from .._meta.dtypes import DType
 from .._meta.errors import MetaError
 from .._meta.graph import GraphMeta
 from .._meta.host import HostArray
 from .._meta.placement import Box
-from .._meta.tensor import TensorMeta
+from .._meta.tensor import TensorMeta, known_dtype
 from .._meta.tree import TreeMeta
 from .nesting import nest
 
 # `read(box, out)` fills `out` with that box of a tensor. `out` is row-major, and has the box's
-# shape and the tensor's dtype.
+# shape and the tensor's `read_dtype`.
 ReadBox: TypeAlias = Callable[[Box, HostArray], None]
 
 
@@ -46,12 +47,19 @@ class StoredTensor(NamedTuple):
 
     `encoding` is set where the file itself says that the elements are a weight in packed form,
     as GGUF does with `"Q8_0"`. The derive stage puts the weight in the place of such a tensor.
+    `computed_in` is set for a weight that is worked out in a wider dtype than its meta shows.
     """
 
     key: str
     meta: TensorMeta
     data: TensorData | None = None
     encoding: str | None = None
+    computed_in: DType | None = None
+
+    @property
+    def read_dtype(self) -> DType:
+        """The dtype of the arrays that `data` fills."""
+        return known_dtype(self.meta) if self.computed_in is None else self.computed_in
 
     def open(self) -> AbstractContextManager[ReadBox]:
         if self.data is None:
@@ -75,6 +83,7 @@ class Source:
         address: The path that the user gave, for messages. Arrays in memory have none.
         read_beside: Gives the bytes of a small file beside the weights, such as `config.json`, or
             `None` if there is no such file. An encoding takes its settings from there.
+        has_adapter_beside: Whether its folder also holds an adapter, which it does not include.
     """
 
     tensors: Sequence[StoredTensor]
@@ -82,6 +91,7 @@ class Source:
     out_of_reach: Mapping[str, str] = dataclasses.field(default_factory=dict)
     address: str | None = None
     read_beside: Callable[[str], bytes | None] = _no_file
+    has_adapter_beside: bool = False
 
     @classmethod
     def described(cls, structure: TreeMeta | GraphMeta) -> "Source":

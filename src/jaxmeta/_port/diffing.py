@@ -13,7 +13,7 @@ from .._meta.types import PyTree
 from .._meta.value import altered
 from .in_memory import open_arrays
 from .matching.faults import Fault
-from .matching.match import match_for_loading
+from .matching.match import Allowed, match_for_loading
 from .rules.rule import Rule, parsed_rules
 from .rules.templates import as_path
 from .user_tree import UserTree, flatten_tree
@@ -88,7 +88,7 @@ def diff(
         unused_renames = idle_renames(_as_compared(source), rename)
         source = _renamed(source, rename)
     model = flatten_tree(expected).with_stored_numbers(source)
-    match = match_for_loading(model.flat, source, parsed, subset=subset)
+    match = match_for_loading(model.flat, source, parsed, Allowed(subset=subset))
     reported = []
     for fault in match.faults:
         if fault.mismatch.field not in ignored and not _is_skipped(fault, globs):

@@ -1,6 +1,5 @@
 """`load`: the five stages, from a path to arrays."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import overload
@@ -10,8 +9,8 @@ import numpy as np
 
 from .._build.resolving import DeviceOption, library_of
 from .._build.shards import boxes_of
-from .._files.encodings.registry import derive
-from .._files.opening import open_path
+from .._files.deriving import ALONE, derive, warn_of_unused_adapters
+from .._files.opening import AdapterOption, open_adapters, open_path, paths_in
 from .._files.source import Source
 from .._meta.arrays import LibraryArray
 from .._meta.errors import MetaError, unreadable
@@ -20,7 +19,7 @@ from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
 from .._meta.types import PyTree
 from .in_memory import open_arrays
-from .matching.match import Match, match_for_loading
+from .matching.match import Allowed, Match, match_for_loading
 from .moving.execute import execute
 from .moving.loader import Loader
 from .moving.progress import require_progress
@@ -38,6 +37,8 @@ def load(
     *,
     rules: Iterable[Rule] = (),
     subset: bool = False,
+    decode: bool | None = None,
+    adapter: AdapterOption = None,
     device: DeviceOption = None,
     xp: None = None,
     progress: bool | None = None,
@@ -49,6 +50,8 @@ def load(
     *,
     rules: Iterable[Rule] = (),
     subset: bool = False,
+    decode: bool | None = None,
+    adapter: AdapterOption = None,
     device: DeviceOption = None,
     xp: ModuleType | None = None,
     progress: bool | None = None,
@@ -59,6 +62,8 @@ def load(
     *,
     rules: Iterable[Rule] = (),
     subset: bool = False,
+    decode: bool | None = None,
+    adapter: AdapterOption = None,
     device: DeviceOption = None,
     xp: ModuleType | None = None,
     progress: bool | None = None,
@@ -71,10 +76,15 @@ def load(
     Args:
         metas: The model: a meta, or a tree of metas and arrays. Named and unknown dims, and an
             unknown dtype, are taken from the file.
-        source: Any path that `read` takes, or a tree or mapping of JAX, NumPy or PyTorch arrays.
+        source: Whatever `read` takes, which is a path or a list or dict of paths. Or a tree or
+            mapping of JAX, NumPy or PyTorch arrays.
         rules: How the stored tensors relate to the model's. A tensor that no `Rule` matches is
             looked for under its own path.
         subset: Whether stored tensors may go unused, without a rule that leaves them out.
+        decode: With `True`, a quantized or weight-normed weight is one tensor of floats. With
+            `False`, tensors are as they are stored. So they are with `None`, which refuses to take
+            such a weight's values for the weight while its scale goes unread.
+        adapter: The path of a PEFT LoRA adapter, or a list of them, to merge after decoding.
         device: A `Device`, a `Sharding` or a name such as `"gpu:1"`. It overrides the metas' own.
         xp: `numpy` or `torch`, for that library's arrays in place of JAX's.
         progress: Whether to show a bar. `None` shows one for long work, in a terminal or notebook.
@@ -97,6 +107,9 @@ def load(
     model = flatten_tree(metas)
     library = library_of(xp)
     require_progress(progress)
+    if not isinstance(decode, bool | None):
+        raise TypeError(f"decode is True, False or None, found {decode!r}")
+    allowed = Allowed(subset=subset, unscaled=decode is not None)
     if is_tracing():
         raise MetaError("load reads files and places arrays, so call it outside jit")
     team = _team_for(model, device) if library == "jax" else Team([])
@@ -104,9 +117,11 @@ def load(
     with team.in_step():
         parsed = parsed_rules(rules)
         opened = _open(source)
-        derived = derive(opened)
+        if adapter is None:
+            warn_of_unused_adapters(opened)
+        derived = derive(opened, open_adapters(adapter), decode=bool(decode))
         model = model.with_stored_numbers(derived)
-        matched = _match(model, derived, parsed, subset=subset)
+        matched = _match(model, derived, parsed, allowed)
         targets = targets_of(matched, model.numbers, library, device)
         scheduled = schedule(matched, {at: boxes_of(target) for at, target in targets.items()})
     with team.in_step():
@@ -119,15 +134,16 @@ def _team_for(model: UserTree, device: DeviceOption) -> Team:
     return Team(override or meta.sharding for meta in model.flat.metas)
 
 
-def _open(source: object) -> Source:
-    if isinstance(source, str | os.PathLike):
-        return open_path(source)
-    return open_arrays(source)
+def _open(source: object) -> dict[str | None, Source]:
+    paths = paths_in(source)
+    if paths is None:
+        return {ALONE: open_arrays(source)}
+    return {key: open_path(path) for key, path in paths.items()}
 
 
-def _match(model: UserTree, source: Source, rules: Sequence[ParsedRule], *, subset: bool) -> Match:
+def _match(model: UserTree, source: Source, rules: Sequence[ParsedRule], allowed: Allowed) -> Match:
     """A match that has no faults, and whose stored tensors all have values."""
-    match = match_for_loading(model.flat, source, rules, subset=subset)
+    match = match_for_loading(model.flat, source, rules, allowed)
     tensors = match.tensors()
     # A tensor that is out of reach has no shape, and would be reported as not fitting.
     for tensor in tensors:

@@ -18,7 +18,6 @@ from .._meta.dtypes import STRING
 from .._meta.errors import MetaError, located
 from .._meta.placement import Box, box_of, shape_of
 from .._meta.shapes import static
-from .._meta.tensor import known_dtype
 from .._meta.tree import TreeMeta
 from .._meta.value import altered
 from .moving import cutting
@@ -78,7 +77,7 @@ class StoredValues:
         tensors = [pair.expected for pair in pairs] + [pair.found for pair in pairs]
         total = 0
         for pair in pairs:
-            total += pair.expected.meta.size * known_dtype(pair.expected.meta).itemsize
+            total += pair.expected.meta.size * pair.expected.read_dtype.itemsize
         with ProgressBar("comparing", total, None) as bar, Threads(tensors) as threads:
             differences = threads.map(functools.partial(self._compare, bar), pairs)
         for pair, difference in zip(pairs, differences, strict=True):
@@ -113,8 +112,8 @@ class StoredValues:
         ):
             # The arithmetic holds several arrays of wide elements for each element that is read.
             for box in cutting.split_box(whole, cutting.MAX_BOX_BYTES // 16):
-                expected = np.empty(shape_of(box), pair.expected.meta.dtype)
-                found = np.empty(shape_of(box), pair.found.meta.dtype)
+                expected = np.empty(shape_of(box), pair.expected.read_dtype)
+                found = np.empty(shape_of(box), pair.found.read_dtype)
                 read_expected(box, expected)
                 read_found(box, found)
                 bar.advance(expected.nbytes)

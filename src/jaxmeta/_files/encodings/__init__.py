@@ -1,1 +1,1 @@
-"""The derive stage: weights that are computed from the tensors that a file stores."""
+"""Weights that are computed from the tensors that a file stores."""

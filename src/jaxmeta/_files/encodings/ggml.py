@@ -2,10 +2,6 @@
 
 A row of a weight is cut into blocks, and each block is stored with its own scale. In Q8_0, 32
 elements take 34 bytes, so a float32[8,96] weight is stored as uint8[8,102].
-
-An encoding has two parts. `decode` finds its tensors in a source and describes the weights that
-they stand for, from metas alone. A `TensorData` then computes any box of such a weight, and reads
-only the stored boxes that it needs.
 """
 
 import contextlib

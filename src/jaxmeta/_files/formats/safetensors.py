@@ -47,13 +47,13 @@ def read_file(file: File) -> Source:
 
 
 def _read_header(file: File) -> bytes:
-    length = int.from_bytes(file.read_start(LENGTH_BYTES), "little")
+    length = int.from_bytes(file.read_range(0, LENGTH_BYTES), "little")
     if length > min(file.size - LENGTH_BYTES, MAX_HEADER_BYTES):
         raise ReadError(
             f"it is truncated, or is no safetensors file: its header claims {length:,} "
             f"bytes, the file has {file.size:,}, and the limit is {format_bytes(MAX_HEADER_BYTES)}"
         )
-    return file.read_start(LENGTH_BYTES + length)[LENGTH_BYTES:]
+    return file.read_range(0, LENGTH_BYTES + length)[LENGTH_BYTES:]
 
 
 def _parse_header(header: bytes) -> list[_HeaderEntry]:

@@ -112,15 +112,19 @@ class _HubFile:
         self.path = address
         self._revision = revision
         self._name = name
-        self._start, self.size = revision.request_start(name, _FIRST_REQUEST_BYTES)
+        self._start, self.size = revision.request_range(name, 0, _FIRST_REQUEST_BYTES)
         self._lock = threading.Lock()
         # A failure is kept too, or else each waiting thread would try the download in its turn.
         self._download: LocalFile | ReadError | None = None
 
-    def read_start(self, count: int) -> bytes:
-        if min(count, self.size) > len(self._start):
-            self._start, _ = self._revision.request_start(self._name, count)
-        return self._start[:count]
+    def read_range(self, offset: int, count: int) -> bytes:
+        stop = min(offset + count, self.size)
+        if stop <= len(self._start):
+            return self._start[offset:stop]
+        data, _ = self._revision.request_range(self._name, offset, stop)
+        if offset == 0:
+            self._start = data
+        return data
 
     @contextlib.contextmanager
     def open(self) -> Iterator[ByteStream]:
@@ -136,7 +140,7 @@ class _HubFile:
         try:
             with reading(self.path):
                 file = LocalFile(self._revision.download(self._name))
-                if file.size != self.size or file.read_start(len(self._start)) != self._start:
+                if file.size != self.size or file.read_range(0, len(self._start)) != self._start:
                     raise ReadError("it changed on the hub after its header was read")
         except ReadError as error:
             return error

@@ -63,21 +63,21 @@ class Revision:
             self._name = snapshot.name
         return path
 
-    def request_start(self, file: str, count: int) -> tuple[bytes, int]:
-        """A file's first `count` bytes, and its size."""
+    def request_range(self, file: str, start: int, stop: int) -> tuple[bytes, int]:
+        """A range of a file's bytes, and its size."""
         with self._wording_errors():
             response = self._hub.get_session().get(
                 self._hub.hf_hub_url(self.repository, file, revision=self._name),
-                headers={**self._utils.build_hf_headers(), "range": f"bytes=0-{count - 1}"},
+                headers={**self._utils.build_hf_headers(), "range": f"bytes={start}-{stop - 1}"},
                 timeout=_TIMEOUT_SECONDS,
             )
             if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return b"", 0
             self._utils.hf_raise_for_status(response)
-            size = len(response.content)
-            if response.status_code == HTTPStatus.PARTIAL_CONTENT:
-                size = int(response.headers["content-range"].rpartition("/")[2])
-        return response.content[:count], size
+            if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                return response.content[start:stop], len(response.content)
+            size = int(response.headers["content-range"].rpartition("/")[2])
+        return response.content[: stop - start], size
 
     def _list_files(self) -> set[str] | None:
         """`None` for a mirror that serves files, and no lists of them."""

@@ -118,17 +118,13 @@ class _RemoteFile:
         self.path = url
         self._store = store
         self._location = location
-        self._start = b""
         self.size, self._version = self._size_and_version()
         # The base class's `cat_file` reads 5 MiB ahead. Stores that replace it lack that option.
         base = import_extra("fsspec", "remote").AbstractFileSystem
         self._reads_ahead = getattr(store.cat_file, "__func__", None) is base.cat_file
 
-    def read_start(self, count: int) -> bytes:
-        count = min(count, self.size)
-        if count > len(self._start):
-            self._start = read_bytes(_Requests(self), 0, count)
-        return self._start[:count]
+    def read_range(self, offset: int, count: int) -> bytes:
+        return read_bytes(_Requests(self), offset, min(count, self.size - offset))
 
     @contextlib.contextmanager
     def open(self) -> Iterator[ByteStream]:

@@ -88,11 +88,12 @@ def idle_rule_faults(
     return faults
 
 
-def extra_tensor_fault(tensor: StoredTensor) -> Fault:
+def extra_tensor_fault(tensor: StoredTensor, advice: str | None) -> Fault:
+    """Without other `advice`, it is to leave the tensor out."""
     mismatch = Mismatch(as_path(tensor.key), "extra", None, tensor.meta)
     text = f"found {altered(tensor.meta, name=None)}"
-    advice = f"   (Rule({glob_for(tensor.key)!r}, None) leaves it out)"
-    return Fault(mismatch, text, after=advice, place=tensor.key)
+    advice = advice or f"Rule({glob_for(tensor.key)!r}, None) leaves it out"
+    return Fault(mismatch, text, after=f"   ({advice})", place=tensor.key)
 
 
 def out_of_range_faults(

@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..._check.report import Diff
+from ..._check.report import Diff, with_footnotes
 from ..._files.source import Source, StoredTensor
 from ..._meta.errors import MismatchError
 from ..._meta.flat import FlatTree
@@ -22,6 +22,7 @@ from ..rules.templates import as_path
 from .assignment import PendingUse, assign_rules
 from .catalog import Catalog
 from .dtypes import as_stored, cast_faults, conflict_faults, final_dtype
+from .encoded import EncodedWeights
 from .faults import Fault, report
 from .leftovers import (
     extra_tensor_fault,
@@ -32,7 +33,20 @@ from .leftovers import (
 )
 from .sizing import size_uses
 
-__all__ = ["Match", "NameIndex", "RuleUse", "match_for_loading", "match_for_saving"]
+__all__ = ["Allowed", "Match", "NameIndex", "RuleUse", "match_for_loading", "match_for_saving"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Allowed:
+    """What the user permits that would otherwise be a fault.
+
+    Attributes:
+        subset: Stored tensors, and parts of them, may go unused.
+        unscaled: An encoded weight's values may be converted while its scale goes unread.
+    """
+
+    subset: bool = False
+    unscaled: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -61,6 +75,7 @@ class Match:
         faults: Everything that does not fit.
         unused: The stored tensors that no use of a rule names.
         named: The stored tensors of every use, sized or not. A tied one appears several times.
+        footnotes: What a report of the faults ends with.
     """
 
     model: FlatTree
@@ -69,6 +84,7 @@ class Match:
     faults: tuple[Fault, ...]
     unused: tuple[StoredTensor, ...]
     named: tuple[StoredTensor, ...]
+    footnotes: tuple[str, ...] = ()
 
     def tensors(self) -> list[StoredTensor]:
         """Each stored tensor that some use of a rule names, sized or not, once."""
@@ -78,7 +94,8 @@ class Match:
         """The report of these faults, or of all."""
         if faults is None:
             faults = self.faults
-        return report(faults, self.unused, len(self.model.paths) + len(self.unused))
+        diff = report(faults, self.unused, len(self.model.paths) + len(self.unused))
+        return with_footnotes(diff, self.footnotes)
 
     def require(self) -> None:
         if self.faults:
@@ -92,10 +109,9 @@ class Match:
 
 
 def match_for_loading(
-    model: FlatTree, source: Source, rules: Sequence[ParsedRule], *, subset: bool
+    model: FlatTree, source: Source, rules: Sequence[ParsedRule], allowed: Allowed
 ) -> Match:
-    """With `subset`, stored tensors and parts of them may go unused."""
-    return _match(model, source, rules, model.paths, (), subset=subset, is_saving=False)
+    return _match(model, source, rules, model.paths, (), allowed, is_saving=False)
 
 
 def match_for_saving(
@@ -113,7 +129,7 @@ def match_for_saving(
         empty_paths: Where the model holds `None`. `load` gives that for what a rule leaves out, and
             such a rule must not count as idle when the result is saved.
     """
-    return _match(model, like, rules, own_keys, empty_paths, subset=False, is_saving=True)
+    return _match(model, like, rules, own_keys, empty_paths, Allowed(unscaled=True), is_saving=True)
 
 
 def _match(
@@ -122,8 +138,8 @@ def _match(
     rules: Sequence[ParsedRule],
     own_keys: Sequence[str],
     empty_paths: Sequence[str],
+    allowed: Allowed,
     *,
-    subset: bool,
     is_saving: bool,
 ) -> Match:
     _require_distinct(model.paths)
@@ -148,16 +164,20 @@ def _match(
         faults += out_of_range_faults(use, use.fit, model, metas)
         if is_saving:
             faults += unused_part_faults(use, use.fit, advice="")
-        elif not subset and not all(map(left_out.includes, use.stored.values())):
+        elif not allowed.subset and not all(map(left_out.includes, use.stored.values())):
             faults += unused_part_faults(use, use.fit, advice="   (subset=True allows that)")
     if source is None:
         faults += conflict_faults(assignment.uses, model, metas)
         _merge_spellings(assignment.uses)
-    if not subset:
+    encoded = EncodedWeights(source, sizing.claimed_keys, is_saving=is_saving)
+    if not allowed.unscaled:
+        faults += encoded.unscaled_faults(assignment.uses, model, metas)
+    if not allowed.subset:
         for tensor in unused:
             if not left_out.includes(tensor):
-                faults.append(extra_tensor_fault(tensor))
-    return _frozen(model, metas, assignment.uses, faults, unused)
+                faults.append(extra_tensor_fault(tensor, encoded.advice_for(tensor)))
+    match = _frozen(model, metas, assignment.uses, faults, unused)
+    return dataclasses.replace(match, footnotes=tuple(encoded.footnotes())) if faults else match
 
 
 def _require_distinct(paths: Sequence[str]) -> None:

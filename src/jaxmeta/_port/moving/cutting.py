@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from ..._files.source import StoredTensor
 from ..._meta.host import HostArray
 from ..._meta.placement import Box, volume
 from ..._meta.shapes import static
-from ..._meta.tensor import TensorMeta, known_dtype
 from ..rules.rule import Rule
 from ..rules.views import ViewPair, array_view, blocks_within, bounding_box, intervals
 from .schedule import ModelBox
@@ -53,9 +53,9 @@ class StoredBox(NamedTuple):
     copies: Sequence[BoxCopy]
 
 
-def cut(meta: TensorMeta, copies: Sequence[BoxCopy], *, is_remote: bool) -> Iterator[StoredBox]:
+def cut(tensor: StoredTensor, copies: Sequence[BoxCopy], *, is_remote: bool) -> Iterator[StoredBox]:
     """Boxes of up to `MAX_BOX_BYTES` in the file's order, which hold each copy's elements once."""
-    shape, itemsize = static(meta.shape), known_dtype(meta).itemsize
+    shape, itemsize = static(tensor.meta.shape), tensor.read_dtype.itemsize
     whole = tuple([(0, size) for size in shape])
     # Most tensors are small, and are wanted whole.
     if volume(whole) * itemsize <= MAX_BOX_BYTES and _are_as_large_as(copies, whole):

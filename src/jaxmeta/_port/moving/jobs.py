@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._files.source import RANDOM, StoredTensor
+from ..._files.transposed import Transposed, transpose
 from ..._meta.placement import volume
-from ..._meta.tensor import known_dtype
 from ..matching.match import NameIndex
 from ..rules.views import blocks_within, pin_axes
 from . import cutting
@@ -59,14 +59,23 @@ def _copies_for(model_box: ModelBox) -> Iterator[tuple[StoredTensor, BoxCopy]]:
                 yield tensor, BoxCopy(pair, pin_axes(block, pair.stacked, numbers), model_box)
 
 
+def _of_transpose(copy: BoxCopy) -> BoxCopy:
+    view = copy.pair.stored
+    return copy._replace(pair=copy.pair._replace(stored=view._replace(dims=view.dims[::-1])))
+
+
 def _jobs_for(tensor: StoredTensor, copies: list[BoxCopy]) -> Iterator[Job]:
     access = RANDOM if tensor.data is None else tensor.data.access
-    stored_boxes = cutting.cut(tensor.meta, copies, is_remote=access.is_remote)
+    if isinstance(tensor.data, Transposed):
+        # Boxes then follow the stored order, and a rule that transposes has nothing left to do.
+        tensor = transpose(tensor)
+        copies = list(map(_of_transpose, copies))
+    stored_boxes = cutting.cut(tensor, copies, is_remote=access.is_remote)
     if access.is_sequential:
         yield Job(tensor, list(stored_boxes))
         return
     # Small boxes go together, to share the cost of opening their file.
-    itemsize = known_dtype(tensor.meta).itemsize
+    itemsize = tensor.read_dtype.itemsize
     batch: list[StoredBox] = []
     nbytes = 0
     for stored_box in stored_boxes:

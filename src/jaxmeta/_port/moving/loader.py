@@ -14,7 +14,6 @@ from ..._meta.arrays import LibraryArray
 from ..._meta.errors import MetaError, ReadError, located, locating
 from ..._meta.host import HostArray
 from ..._meta.placement import Box, shape_of
-from ..._meta.tensor import known_dtype
 from ..matching.match import Match
 from .converting import is_verbatim, transfer
 from .cutting import StoredBox
@@ -44,7 +43,7 @@ class Loader:
         try:
             with tensor.open() as read:
                 for stored_box in job.boxes:
-                    stored = scratch.array(stored_box.box, known_dtype(tensor.meta))
+                    stored = scratch.array(stored_box.box, tensor.read_dtype)
                     if _try_reading_in_place(read, stored_box, stored, values):
                         continue
                     read(stored_box.box, stored)

@@ -12,7 +12,7 @@ from .reader import from_document
 
 
 def read_file(file: File) -> Source | ShardIndex:
-    document = parse_json(file.read_start(file.size))
+    document = parse_json(file.read_range(0, file.size))
     if isinstance(document, dict) and "weight_map" in document:
         return parse_index(document)
     value = from_document(document)

@@ -1,0 +1,56 @@
+"""The derive stage: from the sources that were opened to the one that is matched with a model."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+from .._meta.errors import printable
+from .._meta.value import altered
+from .encodings import ggml, lora
+from .encodings.decoding import decode_source
+from .shards import merge_shards
+from .source import Source
+
+# The key of a source that is the only one. Its tensors keep their own names.
+ALONE = None
+
+
+def derive(
+    sources: Mapping[str | None, Source], adapters: Sequence[Source], *, decode: bool
+) -> Source:
+    """Decodes each source, mounts it under its key, and merges the adapters. No weight is read."""
+    plain = {}
+    for key, source in sources.items():
+        # GGUF files say themselves what is quantized, and are always shown as their weights.
+        source = ggml.decode(source)
+        plain[key] = decode_source(source) if decode else source
+    derived = plain[ALONE] if ALONE in plain else _mounted(plain)
+    for adapter in adapters:
+        derived = lora.merge(derived, adapter)
+    return derived
+
+
+def _mounted(sources: Mapping[str | None, Source]) -> Source:
+    """One source, in which the tensor `w` of the source `text` is `text.w`."""
+    tensors = {}
+    out_of_reach = {}
+    for prefix, source in sources.items():
+        renamed = []
+        for tensor in source.tensors:
+            key = f"{prefix}.{tensor.key}" if tensor.key else str(prefix)
+            renamed.append(tensor._replace(key=key, meta=altered(tensor.meta, name=key)))
+            if tensor.key in source.out_of_reach:
+                out_of_reach[key] = source.out_of_reach[tensor.key]
+        tensors[f"the source {prefix!r}"] = renamed
+    address = ", ".join(str(source.address) for source in sources.values())
+    return Source(list(merge_shards(tensors).values()), None, out_of_reach, address)
+
+
+def warn_of_unused_adapters(sources: Mapping[str | None, Source]) -> None:
+    """To be called straight from a public function, so that the warning names the user's line."""
+    for source in sources.values():
+        if source.has_adapter_beside:
+            message = (
+                f"{source.address} holds a model and an adapter, and this is the model alone; "
+                f"pass adapter={source.address!r} to merge the adapter, or adapter=() to go without"
+            )
+            warnings.warn(printable(message), stacklevel=3)

@@ -1,0 +1,183 @@
+"""`decode=True`: a source in which each encoded weight is one float tensor."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+
+from ..._meta.dtypes import DType
+from ..._meta.errors import MetaError, ReadError
+from ..._meta.tensor import TensorMeta
+from ..errors import reading
+from ..headers import MAX_REQUESTS
+from ..source import Source, StoredTensor
+from ..transposed import transpose
+from .computed import Computed, computed_tensor
+from .encoding import EncodedWeight, Encoding
+from .model_config import (
+    Quantization,
+    float_dtype_in,
+    model_config,
+    quantization_beside,
+    quantization_in,
+)
+from .registry import ENCODINGS, all_namings, find_encoded
+from .settings import Settings
+
+_PACKED_NAME = re.compile(r"(qweight|weight_packed|_blocks)\Z")
+_WEIGHT_NAME = re.compile(r"(weight|_proj)\Z")
+# What a quantized cache of keys and values adds to an attention layer.
+_CACHE_NAME = re.compile(r"[./](q|k|v|kv)_(scale|zero_point)\Z")
+_FACTOR_NAME = re.compile(r"(?P<module>.*[./])?[^./]*(scale|zero)[^./]*", re.DOTALL)
+
+
+def decode_source(source: Source) -> Source:
+    origin = source.address or "the arrays"
+    with reading(origin):
+        config = model_config(source)
+        quantization = _quantization_of(source, config)
+        settings = quantization.settings if quantization else config
+        dtype = float_dtype_in(config)
+
+        weights: list[EncodedWeight] = []
+        decoded: list[StoredTensor] = []
+        for encoding in _encodings_for(quantization):
+            found = find_encoded(source.tensors, encoding.namings)
+            decoded += _decode_all(found, encoding, settings, dtype, origin)
+            weights += found
+        rest = _without_parts(source.tensors, weights, settings)
+        _require_nothing_encoded(rest, weights, quantization)
+        _require_distinct([*rest, *decoded])
+    if len(rest) == len(source.tensors):
+        return source
+    out_of_reach = _out_of_reach(source, weights)
+    # The file's own tree has the stored tensors. Without it, one is made from the new ones.
+    return dataclasses.replace(
+        source, tensors=[*rest, *decoded], structure=None, out_of_reach=out_of_reach
+    )
+
+
+def format_label(source: Source, weights: Iterable[EncodedWeight]) -> str:
+    """What a message calls the formats of a source's encoded weights."""
+    label = " and ".join(dict.fromkeys(weight.naming.label for weight in weights))
+    # Several tools use the same names. A config that cannot be read must not hide the message.
+    with contextlib.suppress(MetaError):
+        quantization = quantization_in(model_config(source))
+        if quantization is not None and quantization.method not in label.lower():
+            return f"{label} (by {quantization.method:.40})"
+    return label
+
+
+def _quantization_of(source: Source, config: Settings) -> Quantization | None:
+    quantization = quantization_in(config)
+    if quantization is None and any(tensor.key.endswith("qweight") for tensor in source.tensors):
+        return quantization_beside(source)
+    return quantization
+
+
+def _encodings_for(quantization: Quantization | None) -> list[Encoding]:
+    method = None if quantization is None else quantization.method
+    known = [encoding.method for encoding in ENCODINGS if encoding.method]
+    if quantization is not None and method not in known:
+        raise ReadError(
+            f"its quant_method is {method!r:.80}, and jaxmeta decodes only {', '.join(known)}"
+        )
+    encodings = [encoding for encoding in ENCODINGS if encoding.method in (None, method)]
+    for encoding in encodings:
+        if quantization is not None and encoding.method is not None:
+            encoding.require_supported(quantization.settings)
+    return encodings
+
+
+def _decode_all(
+    weights: Sequence[EncodedWeight],
+    encoding: Encoding,
+    settings: Settings,
+    dtype: DType,
+    origin: str,
+) -> list[StoredTensor]:
+    def decode(weight: EncodedWeight) -> StoredTensor:
+        if not all(part.meta.is_static for part in weight.parts.values()):
+            return StoredTensor(weight.key, TensorMeta(None, None, name=weight.key))
+        shape, formula, is_transposed = encoding.decode(weight, settings)
+        tensor = computed_tensor(weight.key, shape, dtype, Computed(weight.parts, formula, origin))
+        return transpose(tensor) if is_transposed else tensor
+
+    # Some formats keep each weight's shape in a tensor, and reading that may be a request.
+    with concurrent.futures.ThreadPoolExecutor(MAX_REQUESTS) as pool:
+        return list(pool.map(decode, weights))
+
+
+def _without_parts(
+    tensors: Iterable[StoredTensor], weights: Iterable[EncodedWeight], settings: Settings
+) -> list[StoredTensor]:
+    part_keys: set[str] = set()
+    for weight in weights:
+        part_keys.update(part.key for part in weight.parts.values())
+    has_quantized_cache = bool(settings.get("kv_cache_scheme"))
+    rest = []
+    for tensor in tensors:
+        is_of_cache = has_quantized_cache and _CACHE_NAME.search(tensor.key)
+        if tensor.key not in part_keys and not is_of_cache:
+            rest.append(tensor)
+    return rest
+
+
+def _require_nothing_encoded(
+    rest: Sequence[StoredTensor],
+    weights: Iterable[EncodedWeight],
+    quantization: Quantization | None,
+) -> None:
+    """What was not decoded would pass for a plain tensor."""
+    for weight in find_encoded(rest, all_namings()):
+        stored_as = f"{weight.values.key!r} is stored as {weight.naming.label}"
+        if quantization is None:
+            raise ReadError(
+                f"{stored_as}, and decoding it needs the quantization_config "
+                "of a config.json beside the weights"
+            )
+        raise ReadError(
+            f"{stored_as} with {weight.factors[0].key!r}, "
+            f"which its quant_method, {quantization.method}, does not explain"
+        )
+    if quantization is None:
+        return
+    modules = {weight.prefix for weight in weights if weight.naming.weight == "weight"}
+    for tensor in rest:
+        if _is_packed(tensor):
+            raise ReadError(
+                f"{tensor.key!r} is {tensor.meta.dtype}, and lacks the scale that "
+                f"{quantization.method} gives a quantized weight"
+            )
+        factor = _FACTOR_NAME.fullmatch(tensor.key)
+        if factor and (factor["module"] or "") in modules:
+            raise ReadError(
+                f"{tensor.key!r} belongs to a quantized weight, "
+                f"and {quantization.method} as jaxmeta knows it has no such tensor"
+            )
+
+
+def _is_packed(tensor: StoredTensor) -> bool:
+    if _PACKED_NAME.search(tensor.key):
+        return True
+    is_narrow = str(tensor.meta.dtype).startswith(("float8", "float4", "int8", "uint"))
+    return is_narrow and bool(_WEIGHT_NAME.search(tensor.key))
+
+
+def _require_distinct(tensors: Iterable[StoredTensor]) -> None:
+    keys = set()
+    for tensor in tensors:
+        if tensor.key in keys:
+            raise ReadError(f"{tensor.key!r} is stored both plainly and encoded")
+        keys.add(tensor.key)
+
+
+def _out_of_reach(source: Source, weights: Iterable[EncodedWeight]) -> dict[str, str]:
+    """A weight is out of reach if any of its parts is."""
+    reasons = dict(source.out_of_reach)
+    for weight in weights:
+        for part in weight.parts.values():
+            if part.key in source.out_of_reach:
+                reasons[weight.key] = source.out_of_reach[part.key]
+    return reasons

@@ -1,0 +1,171 @@
+"""Merging a PEFT adapter into a source: W + scaling × B A, and for DoRA a norm on top."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ..._meta.dtypes import traits
+from ..._meta.errors import ReadError, suggestions
+from ..._meta.host import HostArray
+from ..._meta.placement import Box
+from ..._meta.shapes import format_shape, static
+from ..._meta.value import altered
+from ..errors import reading
+from ..source import Source, StoredTensor
+from ..transposed import Transposed, transpose
+from .computed import Computed, OpenInputs, computed_tensor
+from .lora_config import LoraConfig, lora_config_of
+from .lora_tensors import HEAD, AdapterTensors, base_namer, sort_tensors, unknown_tensor
+from .registry import all_namings, find_encoded
+from .weight_norm import Normalizer
+
+_HEAD_WEIGHT = f"{HEAD}.weight"
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight")
+_NAMES_COMPARED = 1000
+
+
+def merge(base: Source, adapter: Source) -> Source:
+    origin = str(adapter.address)
+    with reading(origin):
+        config = lora_config_of(adapter)
+        own = sort_tensors(adapter.tensors)
+        tensors = {tensor.key.replace("/", "."): tensor for tensor in base.tensors}
+        encoded = {}
+        for weight in find_encoded(base.tensors, all_namings()):
+            encoded[weight.key.replace("/", ".")] = weight.naming.label
+        base_name = base_namer(own, tensors.keys() | encoded.keys())
+
+        changed = {base_name(f"{module}.weight") for module in own.factors}
+        changed.update(map(base_name, own.whole))
+        for name in sorted(changed & encoded.keys()):
+            raise ReadError(
+                f"it changes {name!r}, which the base stores as {encoded[name]}; pass decode=True"
+            )
+        _untie_head(tensors, changed, config)
+        _replace_whole(tensors, own, config, base_name)
+        for module, factors in own.factors.items():
+            name = base_name(f"{module}.weight")
+            if name not in tensors:
+                hint = suggestions(name, list(tensors)[:_NAMES_COMPARED])
+                raise ReadError(f"it does not fit its base, which has no {name!r}{hint}")
+            if tensors[name].key not in base.out_of_reach:
+                tensors[name] = _merged(tensors[name], module, factors, config, origin)
+    return dataclasses.replace(base, tensors=list(tensors.values()), structure=None)
+
+
+def _renamed(tensor: StoredTensor, key: str) -> StoredTensor:
+    return tensor._replace(key=key, meta=altered(tensor.meta, name=key))
+
+
+def _untie_head(tensors: dict[str, StoredTensor], changed: set[str], config: LoraConfig) -> None:
+    """A head that is tied to the embedding is not stored. If one of them changes, it must be."""
+    embeddings = [name for name in tensors if name.endswith(_EMBEDDINGS)]
+    if _HEAD_WEIGHT in tensors or len(embeddings) != 1:
+        return
+    if _HEAD_WEIGHT in changed or (config.is_for_causal_lm and embeddings[0] in changed):
+        tensors[_HEAD_WEIGHT] = _renamed(tensors[embeddings[0]], _HEAD_WEIGHT)
+
+
+def _replace_whole(
+    tensors: dict[str, StoredTensor],
+    own: AdapterTensors,
+    config: LoraConfig,
+    base_name: Callable[[str], str],
+) -> None:
+    for own_name, tensor in own.whole.items():
+        name = base_name(own_name)
+        old = tensors.get(name)
+        if old is None and not config.saves_whole(own_name):
+            raise unknown_tensor(tensor)
+        # A vocabulary may have grown, and a head may have other classes.
+        new_shape = static(tensor.meta.shape)
+        if old and old.meta.is_static and static(old.meta.shape)[1:] != new_shape[1:]:
+            raise _misfit(tensor, old)
+        tensors[name] = _renamed(tensor, name if old is None else old.key)
+
+
+def _misfit(own: StoredTensor, base: StoredTensor, advice: str = "") -> ReadError:
+    return ReadError(
+        f"it does not fit its base: {own.key!r} is {format_shape(own.meta.shape)}, "
+        f"and {base.key!r} is {format_shape(base.meta.shape)}{advice}"
+    )
+
+
+def _merged(
+    base: StoredTensor,
+    module: str,
+    factors: Mapping[str, StoredTensor],
+    config: LoraConfig,
+    origin: str,
+) -> StoredTensor:
+    _require_factors(base, module, factors, config)
+    a, b = factors["A"], factors["B"]
+    is_embedding = a.key.endswith("lora_embedding_A")
+    # From here on, `weight` is [out, in], as `B A` is.
+    is_in_by_out = is_embedding or (config.is_fan_in_fan_out and module != HEAD)
+    weight = transpose(base) if is_in_by_out else base
+    _require_shapes(weight, base, factors, config.rank(module), module)
+
+    # The sum is worked out in the order in which the base's elements are stored.
+    is_flipped = isinstance(weight.data, Transposed) and weight.meta.ndim == 2
+    inputs = {"base": weight, "left": b, "right": a}
+    if is_flipped:
+        inputs = {"base": transpose(weight), "left": transpose(a), "right": transpose(b)}
+    shape, dtype = static(inputs["base"].meta.shape), base.meta.dtype
+    formula = functools.partial(_add_product, config.scaling(module))
+    merged = computed_tensor(base.key, shape, dtype, Computed(inputs, formula, origin))
+    if config.is_dora:
+        normalizer = Normalizer("merged", "magnitude", axis=1 if is_flipped else 0)
+        inputs = {"merged": merged, "magnitude": factors["magnitude"]}
+        merged = computed_tensor(base.key, shape, dtype, Computed(inputs, normalizer, origin))
+    return transpose(merged) if is_flipped != is_in_by_out else merged
+
+
+def _require_factors(
+    base: StoredTensor, module: str, factors: Mapping[str, StoredTensor], config: LoraConfig
+) -> None:
+    for role in ("A", "B", "magnitude") if config.is_dora else ("A", "B"):
+        if role not in factors:
+            raise ReadError(f"{module!r} lacks its {role}, which its config calls for")
+    if "magnitude" in factors and not config.is_dora:
+        raise ReadError(f"{factors['magnitude'].key!r} is DoRA's, and its config has no use_dora")
+    for tensor in (base, *factors.values()):
+        dtype = tensor.meta.dtype
+        if dtype is None or traits(dtype).kind != "float" or not tensor.meta.is_static:
+            raise ReadError(f"only floats of a known shape are merged, and found {tensor.meta}")
+
+
+def _require_shapes(
+    weight: StoredTensor,
+    base: StoredTensor,
+    factors: Mapping[str, StoredTensor],
+    rank: int,
+    module: str,
+) -> None:
+    """For a convolution, A is [rank, in, *kernel] and B is [out, rank, 1, …]."""
+    a, b = factors["A"], factors["B"]
+    shape, a_shape = static(weight.meta.shape), static(a.meta.shape)
+    if a_shape[:1] != (rank,):
+        raise ReadError(
+            f"{a.key!r} is {format_shape(a_shape)}, and its config gives {module!r} the rank {rank}"
+        )
+    is_transpose = shape == (*a_shape[1:], *static(b.meta.shape)[:1])
+    advice = "; is the config's fan_in_fan_out right?" if is_transpose else ""
+    if len(shape) < 2 or a_shape[1:] != shape[1:]:
+        raise _misfit(a, base, advice)
+    if b.meta.shape != (shape[0], rank) + (1,) * (len(shape) - 2):
+        raise _misfit(b, base)
+    if "magnitude" in factors and factors["magnitude"].meta.size != shape[0]:
+        raise _misfit(factors["magnitude"], base)
+
+
+def _add_product(scaling: float, inputs: OpenInputs, box: Box, out: HostArray) -> None:
+    left, right = inputs["left"], inputs["right"]
+    rank = right.shape[0]
+    rows = left.read((box[0], *[(0, size) for size in left.shape[1:]])).astype(np.float32)
+    columns = right.read_small(((0, rank), *box[1:])).astype(np.float32)
+    rows *= np.float32(scaling)
+    np.matmul(rows.reshape(-1, rank), columns.reshape(rank, -1), out=out.reshape(len(out), -1))
+    out += inputs["base"].read(box).astype(np.float32, copy=False)
