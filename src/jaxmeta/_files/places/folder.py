@@ -47,6 +47,10 @@ class Folder(abc.ABC):
     def fetch(self, name: str) -> None:  # noqa: B027 (most places have nothing to do)
         """Puts a file or a folder, if there is one, beside the files that `local_path` gives."""
 
+    def subfolders(self) -> "dict[str, Folder]":
+        """The folders right in it, by their names, sorted. Hidden ones are left out."""
+        return {}
+
     def marked_folders(self) -> list[str]:
         """The folders right in it that hold one of the `MARKERS`, at the top or one level down."""
         return []

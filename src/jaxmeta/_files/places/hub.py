@@ -79,6 +79,14 @@ class HubFolder(Folder):
             if file == name or file.startswith(f"{name}/"):
                 self.local_path(file)
 
+    def subfolders(self) -> dict[str, Folder]:
+        names = {file.partition("/")[0] for file in self._files if "/" in file}
+        folders: dict[str, Folder] = {}
+        for name in sorted(names):
+            if not name.startswith("."):
+                folders[name] = HubFolder(self._revision, self._prefix + name)
+        return folders
+
     def marked_folders(self) -> list[str]:
         marked = set()
         for file in self._files:

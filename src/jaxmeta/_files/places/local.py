@@ -47,6 +47,13 @@ class LocalFolder(Folder):
     def local_path(self, name: str) -> Path:
         return self._path / name
 
+    def subfolders(self) -> dict[str, Folder]:
+        folders: dict[str, Folder] = {}
+        for name in sorted(os.listdir(self._path)):
+            if not name.startswith(".") and os.path.isdir(self._path / name):
+                folders[name] = LocalFolder(self._path / name)
+        return folders
+
     def marked_folders(self) -> list[str]:
         marked = set()
         for marker in MARKERS:

@@ -79,6 +79,14 @@ class RemoteFolder(Folder):
     def file(self, name: str) -> File:
         return _RemoteFile(self._store, f"{self._path}/{name}", self.address_of(name))
 
+    def subfolders(self) -> dict[str, Folder]:
+        folders: dict[str, Folder] = {}
+        for name in self._list(self._path, "directory"):
+            if not name.startswith("."):
+                path = f"{self._path}/{name}"
+                folders[name] = RemoteFolder(self._store, path, self.address_of(name))
+        return folders
+
     def marked_folders(self) -> list[str]:
         folders = self._list(self._path, "directory")
         return [name for name in folders if self._has_marker(f"{self._path}/{name}", depth=1)]
