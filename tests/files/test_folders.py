@@ -84,3 +84,18 @@ def test_a_split_gguf(folder, tmp_path):
     (folder / "other.pt").write_bytes(b"stray")
     with pytest.raises(jm.ReadError, match="m-00001-of-00002.gguf, other.pt"):
         jm.read(folder)
+
+
+def test_a_damaged_last_step_is_not_passed_over_under_any_prefix(folder):
+    serialization = pytest.importorskip("flax.serialization")
+    (folder / "epoch_1").write_bytes(serialization.msgpack_serialize(WEIGHTS))
+    (folder / "epoch_2").write_bytes(bytes(100))
+    with pytest.raises(jm.ReadError, match="epoch_2: unknown format"):
+        jm.read(folder)
+
+
+def test_a_hyphen_before_a_step_is_no_minus_sign(folder):
+    serialization = pytest.importorskip("flax.serialization")
+    for name, key in (("model-9", "old"), ("model-10", "new")):
+        (folder / name).write_bytes(serialization.msgpack_serialize({key: WEIGHTS["a"]}))
+    assert list(jm.read(folder)) == ["new"]

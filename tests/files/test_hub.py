@@ -5,12 +5,14 @@ import http.server
 import json
 import re
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxmeta as jm
+from jaxmeta._files.places.hub import _HubFile
 
 pytest.importorskip("huggingface_hub")
 COMMIT = "1" * 40
@@ -176,3 +178,17 @@ def test_the_hub_follows_a_folders_rules_and_words_its_refusals(run, tmp_path):
     lines = run(*((f"hf://{address}", B) for address in outcomes), offline=False)
     for line, outcome in zip(lines, outcomes.values(), strict=True):
         assert outcome in line
+
+
+def test_a_download_of_the_same_size_with_another_header_is_refused(tmp_path):
+    jm.save({"a": STORED["a"]}, tmp_path / "old.safetensors")
+    jm.save({"a": STORED["a"].view("i4")}, tmp_path / "new.safetensors")
+    old = (tmp_path / "old.safetensors").read_bytes()
+    assert len(old) == (tmp_path / "new.safetensors").stat().st_size
+    revision = types.SimpleNamespace(
+        request_start=lambda _, count: (old[:count], len(old)),
+        download=lambda _: tmp_path / "new.safetensors",
+    )
+    file = _HubFile(revision, "model.safetensors", "hf://org/model/model.safetensors")
+    with pytest.raises(jm.ReadError, match="changed on the hub"), file.open():
+        pass

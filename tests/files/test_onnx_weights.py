@@ -216,3 +216,17 @@ def test_third_party_weights(third_party):
             np.testing.assert_array_equal(found[tensor.name], numpy_helper.to_array(tensor))
             checked += 1
     assert checked
+
+
+def test_a_subgraphs_weight_does_not_take_a_name_of_the_main_graph(save):
+    body = helper.make_graph([], "b", [], [], [numpy_helper.from_array(W, "y")])
+    nodes = [helper.make_node("Loop", [], ["y"], "loop", body=body)]
+    path = save(helper.make_model(helper.make_graph(nodes, "g", [], [])))
+    np.testing.assert_equal(loaded(path), {"loop/0/y": W})
+
+
+def test_nodes_without_names_each_keep_their_own_weights(save):
+    biases = [numpy_helper.from_array(row) for row in W[:2]]
+    nodes = [helper.make_node("Op", [], [], domain="own", bias=bias) for bias in biases]
+    path = save(helper.make_model(helper.make_graph(nodes, "g", [], [])))
+    np.testing.assert_equal(loaded(path), {"Op_0/bias": W[0], "Op_1/bias": W[1]})

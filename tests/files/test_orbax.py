@@ -10,6 +10,7 @@ from jax import NamedSharding, P
 
 import jaxmeta as jm
 from jaxmeta import TensorMeta
+from jaxmeta._files.opening import open_path
 
 ocp = pytest.importorskip("orbax.checkpoint")
 
@@ -234,3 +235,40 @@ def test_older_checkpoints_load_as_orbax_restores_them(third_party, path, item):
     loaded = jm.load(jm.read(folder), folder, xp=np)
     assert not jm.diff(restored, jm.read(folder))
     assert all(jax.tree.leaves(jax.tree.map(np.array_equal, restored, loaded)))
+
+
+def test_a_run_that_changed_between_flax_and_orbax_gives_its_last_step(step, tmp_path):
+    serialization = pytest.importorskip("flax.serialization")
+    shutil.copytree(step / "opt", tmp_path / "checkpoint_10")
+    for name, keys in (("checkpoint_9", ["n"]), ("checkpoint_11", ["flax"])):
+        (tmp_path / name).write_bytes(serialization.msgpack_serialize({"flax": np.ones(1)}))
+        assert list(jm.read(tmp_path)) == keys
+
+
+def test_an_export_does_not_hide_older_steps_that_have_no_record(step, tmp_path):
+    shutil.copytree(step / "opt", tmp_path / "1/opt")
+    jm.save({"w": np.ones(1)}, tmp_path / "export.safetensors")
+    with pytest.raises(jm.ReadError, match="1, export.safetensors"):
+        jm.read(tmp_path)
+
+
+def test_a_lost_chunk_is_not_read_as_zeros_in_an_older_checkpoint(tmp_path):
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False)
+    ocp.Checkpointer(handler).save(tmp_path / "c", {"w": np.int8([1, 2])})
+    record = json.loads((tmp_path / "c/_METADATA").read_text())
+    record.pop("store_array_data_equal_to_fill_value", None)
+    (tmp_path / "c/_METADATA").write_text(json.dumps(record))
+    (tmp_path / "c/w/0").unlink()
+    with pytest.raises(jm.ReadError, match="a part of w is lost"):
+        jm.read(tmp_path / "c")
+
+
+def test_an_arrays_chunks_may_be_read_in_any_order(tmp_path, auto_mesh):
+    values = np.arange(16, dtype="int32")
+    sharded = jax.device_put(values, NamedSharding(auto_mesh, P(("data", "model"))))
+    (tensor,) = open_path(save(tmp_path / "c", {"w": sharded})).tensors
+    with tensor.data.open() as read:
+        for start in (14, 0, 8, 7):
+            out = np.empty(2, "int32")
+            read(((start, start + 2),), out)
+            np.testing.assert_array_equal(out, values[start : start + 2])

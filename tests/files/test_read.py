@@ -279,3 +279,24 @@ def test_a_hub_name_without_its_scheme_is_told_so(tmp_path, monkeypatch):
     for local in ("runs/absent", "absent/model.safetensors", "./absent/model"):
         with pytest.raises(jm.ReadError, match=r"No such file or directory$"):
             jm.read(local)
+
+
+def test_a_tensor_that_the_index_leaves_out_is_still_seen(sharded):
+    tensors = {"h.0.w": ones(2, 3), "unlisted": ones(1)}
+    save_file(tensors, sharded.with_name("model-00001-of-00002.safetensors"))
+    assert list(jm.read(sharded)) == ["h/0/w", "h/1/w", "unlisted"]
+
+
+def test_shards_of_two_models_do_not_make_one(tmp_path):
+    save_file({"a": ones(1)}, tmp_path / "base-00001-of-00002.safetensors")
+    save_file({"b": ones(1)}, tmp_path / "tuned-00002-of-00002.safetensors")
+    with pytest.raises(jm.ReadError, match="2 models; name one"):
+        jm.read(tmp_path)
+
+
+def test_an_index_may_list_the_file_that_it_is_named_after(tmp_path):
+    weight_map = {"a": "model.safetensors", "b": "extra.safetensors"}
+    for key, shard in weight_map.items():
+        save_file({key: ones(1)}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert list(jm.read(tmp_path)) == ["a", "b"]

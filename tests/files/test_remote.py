@@ -170,3 +170,22 @@ def test_orbax_is_read_by_the_paths_that_it_has_for_object_stores(tmp_path, monk
         epath, "Path", lambda url, make=epath.Path: make(str(url).removeprefix("file://"))
     )
     assert_loads(tmp_path.as_uri())
+
+
+def test_a_change_is_seen_in_a_store_that_remembers_its_files(in_memory, monkeypatch):
+    kind, remembered, reads = type(in_memory), {}, []
+    info, cat_file = kind.info, kind.cat_file
+
+    def remembering(store, path, **options):
+        return remembered.setdefault(path, info(store, path, **options) | {"ETag": len(reads) + 1})
+
+    def overwritten(store, path, start=None, end=None):
+        if end - start > 1000:
+            reads.append(path)
+        return cat_file(store, path, start, end)
+
+    monkeypatch.setattr(kind, "info", remembering)
+    monkeypatch.setattr(kind, "cat_file", overwritten)
+    monkeypatch.setattr(kind, "invalidate_cache", lambda _, path=None: remembered.pop(path, None))
+    with pytest.raises(jm.ReadError, match="changed while it was being read"):
+        jm.load({"a": STORED["a"]}, "memory://model/model-00001-of-00002.safetensors")

@@ -86,3 +86,9 @@ def test_a_file_that_changed_since_its_header_is_refused(tmp_path):
     os.utime(tmp_path / "x.npy", ns=(0, 0))
     with pytest.raises(jm.ReadError, match="x.npy: it changed"), entry.data.open() as read:
         read(((0, 4),), np.empty(4))
+
+
+def test_a_bool_that_is_neither_0_nor_1_is_refused(tmp_path):
+    np.save(tmp_path / "x.npy", np.uint8([0, 1, 2]).view(bool))
+    with pytest.raises(jm.ReadError, match="x.npy: .*bool"):
+        read_part(tmp_path / "x.npy", "", ((0, 3),))

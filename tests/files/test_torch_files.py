@@ -272,3 +272,22 @@ def test_third_party_files_load_as_pytorch_reads_them(torch, third_party):
             jm.load(saved, path, xp=torch),
         )
         assert jax.tree.all(same), path
+
+
+def test_a_view_of_odd_sizes_is_read_in_unequal_halves(torch, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxmeta._files.formats.strided._WINDOW_BYTES", 16)
+    turned = torch.arange(35.0).reshape(5, 7).T
+    torch.save({"w": turned}, tmp_path / "m.pt")
+    assert jm.load(jm.read(tmp_path / "m.pt"), tmp_path / "m.pt")["w"].tolist() == turned.tolist()
+
+
+def test_storages_that_pytorch_did_not_map_are_not_looked_for_in_the_file(
+    torch, tmp_path, monkeypatch
+):
+    tensors = {f"w{n}": torch.full((2,), n) for n in range(20)}
+    torch.save(tensors, tmp_path / "m.pt")
+    load = torch.load
+    monkeypatch.setattr(
+        torch, "load", lambda path, **options: load(path, **options | {"mmap": False})
+    )
+    assert all(isinstance(x.data, PreloadedTensor) for x in open_path(tmp_path / "m.pt").tensors)
