@@ -12,7 +12,9 @@ from jaxmeta._port.moving import converting
 SHRUNK = {
     "_build.shards.MAX_JOINED_BYTES": [1, 64],
     "_build.shards.SMALL_SHARD_BYTES": [1],
+    "_files.encodings.bitsandbytes._ELEMENTS_AT_ONCE": [1, 300],
     "_files.encodings.ggml._ELEMENTS_AT_ONCE": [256],
+    "_files.encodings.weight_norm._ELEMENTS_AT_ONCE": [1, 5000],
     "_files.formats.strided._WINDOW_BYTES": [1, 48],
     "_port.moving.converting.BAND_ROWS": [1, 2, 3],
     "_port.moving.converting.CACHE_LINE_BYTES": [1, 8],
@@ -33,12 +35,17 @@ def _forget_plans():
 
 
 @contextlib.contextmanager
-def any_thresholds(data):
-    """`data` is Hypothesis's. Each threshold is drawn by itself, and may keep its own value."""
+def any_thresholds(data, least_box_bytes=0):
+    """`data` is Hypothesis's. Each threshold is drawn by itself, and may keep its own value.
+
+    Tensors of thousands of elements need `least_box_bytes`, or they take too many boxes.
+    """
     with contextlib.ExitStack() as stack:
         for name, choices in SHRUNK.items():
             value = data.draw(st.sampled_from([*choices, None]), label=name)
             if value is not None:
+                if name.endswith("MAX_BOX_BYTES"):
+                    value = max(value, least_box_bytes)
                 stack.enter_context(mock.patch(f"jaxmeta.{name}", value))
         _forget_plans()
         stack.callback(_forget_plans)

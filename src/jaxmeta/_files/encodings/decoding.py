@@ -22,7 +22,7 @@ from .model_config import (
     quantization_beside,
     quantization_in,
 )
-from .registry import ENCODINGS, all_namings, find_encoded
+from .registry import all_namings, encodings_for, find_encoded
 from .settings import Settings
 
 _PACKED_NAME = re.compile(r"(qweight|weight_packed|_blocks)\Z")
@@ -42,7 +42,7 @@ def decode_source(source: Source) -> Source:
 
         weights: list[EncodedWeight] = []
         decoded: list[StoredTensor] = []
-        for encoding in _encodings_for(quantization):
+        for encoding in _supported_encodings(quantization):
             found = find_encoded(source.tensors, encoding.namings)
             decoded += _decode_all(found, encoding, settings, dtype, origin)
             weights += found
@@ -76,14 +76,8 @@ def _quantization_of(source: Source, config: Settings) -> Quantization | None:
     return quantization
 
 
-def _encodings_for(quantization: Quantization | None) -> list[Encoding]:
-    method = None if quantization is None else quantization.method
-    known = [encoding.method for encoding in ENCODINGS if encoding.method]
-    if quantization is not None and method not in known:
-        raise ReadError(
-            f"its quant_method is {method!r:.80}, and jaxmeta decodes only {', '.join(known)}"
-        )
-    encodings = [encoding for encoding in ENCODINGS if encoding.method in (None, method)]
+def _supported_encodings(quantization: Quantization | None) -> list[Encoding]:
+    encodings = encodings_for(None if quantization is None else quantization.method)
     for encoding in encodings:
         if quantization is not None and encoding.method is not None:
             encoding.require_supported(quantization.settings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..._meta.errors import ReadError
 from ..source import StoredTensor
 from . import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, mxfp4, weight_norm
 from .encoding import EncodedWeight, Encoding, Naming
@@ -24,6 +25,16 @@ _UNDECODED = (
     Naming("NVFP4", "weight", ("uint8",), "weight_scale", ("weight_scale_2",)),
     Naming("quanto", "weight._data", (), "weight._scale", ("weight._shift",)),
 )
+
+
+def encodings_for(method: str | None) -> list[Encoding]:
+    """The encoding that a config's `quant_method` chooses, and those that need no config."""
+    known = [encoding.method for encoding in ENCODINGS if encoding.method]
+    if method is not None and method not in known:
+        raise ReadError(
+            f"its quant_method is {method!r:.80}, and jaxmeta decodes only {', '.join(known)}"
+        )
+    return [encoding for encoding in ENCODINGS if encoding.method in (None, method)]
 
 
 def all_namings() -> list[Naming]:
