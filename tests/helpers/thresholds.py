@@ -18,6 +18,7 @@ SHRUNK = {
     "_files.formats.strided._WINDOW_BYTES": [1, 48],
     "_port.moving.converting.BAND_ROWS": [1, 2, 3],
     "_port.moving.converting.CACHE_LINE_BYTES": [1, 8],
+    "_port.moving.converting.CROWDED_STRIDE_BYTES": [1, 8],
     "_port.moving.converting.LEAST_PLANNED_ELEMENTS": [0, 1],
     "_port.moving.converting.SHORTEST_LOOP": [1, 3],
     "_port.moving.cutting.LEAST_DIRECT_BYTES": [1],

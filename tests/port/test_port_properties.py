@@ -53,7 +53,7 @@ def test_strided_tensors_give_what_plain_ones_do(torch, tmp_path_factory, auto_m
 
 @pytest.mark.parametrize(
     ("shape", "order"),
-    [((600, 600), "ba"), ((257, 1031), "ba"), ((1500, 1100), "ba"), ((70, 513, 3), "cab")],
+    [((600, 600), "ba"), ((257, 1031), "ba"), ((1500, 1024), "ba"), ((70, 513, 3), "cab")],
 )
 def test_a_transpose_of_real_size_goes_both_ways(tmp_path, shape, order):
     stored = {"w": np.arange(math.prod(shape), dtype="int32").reshape(shape)}

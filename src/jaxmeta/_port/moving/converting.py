@@ -22,6 +22,8 @@ SHORTEST_LOOP = 8
 CACHE_LINE_BYTES = 64
 # Such a copy goes in bands of up to this many rows, whose cache lines then serve the next columns.
 BAND_ROWS = 256
+# Rows that lie a multiple of this apart compete for the same few places in the cache.
+CROWDED_STRIDE_BYTES = 1024
 # ml_dtypes copies its elements one call at a time, so they go as plain bits.
 _PLAIN_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("V16")}
 
@@ -47,8 +49,32 @@ def transfer(source: HostArray, target: HostArray, rule: Rule, *, is_saving: boo
     if target.size < LEAST_PLANNED_ELEMENTS:
         target[...] = source
         return
+    crowded_axis = _crowded_axis(source, target)
+    if crowded_axis is not None:
+        source = _spread_out(source, crowded_axis)
     for index in _passes(target.shape, target.strides, source.strides):
         target[index] = source[index]
+
+
+def _crowded_axis(source: HostArray, target: HostArray) -> int | None:
+    """The axis that a transpose walks along, if its steps are such as rows of 4,096 floats make."""
+    long_axes = [axis for axis, size in enumerate(target.shape) if size >= SHORTEST_LOOP]
+    if len(long_axes) < 2 or 0 in source.strides:
+        return None
+    inner = min(long_axes, key=target.strides.__getitem__)
+    return None if source.strides[inner] % CROWDED_STRIDE_BYTES else inner
+
+
+def _spread_out(values: HostArray, axis: int) -> HostArray:
+    """A copy with a spare cache line after each step along `axis`, and otherwise in that order."""
+    others = [other for other in range(values.ndim) if other != axis]
+    order = [axis, *sorted(others, key=lambda other: -abs(values.strides[other]))]
+    in_order = values.transpose(order)
+    row_size = in_order[0].size
+    rows = np.empty((len(in_order), row_size + CACHE_LINE_BYTES // values.itemsize), values.dtype)
+    copy = rows[:, :row_size].reshape(in_order.shape)
+    copy[...] = in_order
+    return copy.transpose(np.argsort(order))
 
 
 def converted(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:
