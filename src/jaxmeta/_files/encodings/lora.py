@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from ..source import Source, StoredTensor
 from ..transposed import Transposed, transpose
 from .computed import Computed, OpenInputs, computed_tensor
 from .lora_config import LoraConfig, lora_config_of
-from .lora_tensors import HEAD, AdapterTensors, base_namer, sort_tensors, unknown_tensor
+from .lora_layers import in_by_out_modules
+from .lora_tensors import HEAD, base_namer, sort_tensors, unknown_tensor
 from .registry import all_namings, find_encoded
 from .weight_norm import Normalizer
 
@@ -30,7 +31,7 @@ def merge(base: Source, adapter: Source) -> Source:
     origin = str(adapter.address)
     with reading(origin):
         config = lora_config_of(adapter)
-        own = sort_tensors(adapter.tensors)
+        own = sort_tensors(adapter.tensors, config)
         tensors = {tensor.key.replace("/", "."): tensor for tensor in base.tensors}
         encoded = {}
         for weight in find_encoded(base.tensors, all_namings()):
@@ -38,20 +39,31 @@ def merge(base: Source, adapter: Source) -> Source:
         base_name = base_namer(own, tensors.keys() | encoded.keys())
 
         changed = {base_name(f"{module}.weight") for module in own.factors}
-        changed.update(map(base_name, own.whole))
-        for name in sorted(changed & encoded.keys()):
+        changed.update(map(base_name, own.copies))
+        originals = {base_name(name): tensor for name, tensor in own.originals.items()}
+        for name in sorted((changed | originals.keys()) & encoded.keys()):
             raise ReadError(
                 f"it changes {name!r}, which the base stores as {encoded[name]}; pass decode=True"
             )
-        _untie_head(tensors, changed, config)
-        _replace_whole(tensors, own, config, base_name)
+        embedding = _tied_embedding(tensors)
+        _replace_originals(tensors, originals, embedding, changed)
+        if embedding and (
+            _HEAD_WEIGHT in changed or (config.predicts_tokens and embedding in changed)
+        ):
+            tensors.setdefault(_HEAD_WEIGHT, _renamed(tensors[embedding], _HEAD_WEIGHT))
+        for name, tensor in own.copies.items():
+            _replace(tensors, base_name(name), tensor)
+        in_by_out = in_by_out_modules(own, tensors, config)
         for module, factors in own.factors.items():
             name = base_name(f"{module}.weight")
             if name not in tensors:
                 hint = suggestions(name, list(tensors)[:_NAMES_COMPARED])
                 raise ReadError(f"it does not fit its base, which has no {name!r}{hint}")
             if tensors[name].key not in base.out_of_reach:
-                tensors[name] = _merged(tensors[name], module, factors, config, origin)
+                is_in_by_out = module in in_by_out
+                tensors[name] = _merged(
+                    tensors[name], module, factors, config, origin, is_in_by_out=is_in_by_out
+                )
     return dataclasses.replace(base, tensors=list(tensors.values()), structure=None)
 
 
@@ -59,31 +71,37 @@ def _renamed(tensor: StoredTensor, key: str) -> StoredTensor:
     return tensor._replace(key=key, meta=altered(tensor.meta, name=key))
 
 
-def _untie_head(tensors: dict[str, StoredTensor], changed: set[str], config: LoraConfig) -> None:
+def _tied_embedding(tensors: Mapping[str, StoredTensor]) -> str | None:
     """A head that is tied to the embedding is not stored. If one of them changes, it must be."""
     embeddings = [name for name in tensors if name.endswith(_EMBEDDINGS)]
     if _HEAD_WEIGHT in tensors or len(embeddings) != 1:
-        return
-    if _HEAD_WEIGHT in changed or (config.is_for_causal_lm and embeddings[0] in changed):
-        tensors[_HEAD_WEIGHT] = _renamed(tensors[embeddings[0]], _HEAD_WEIGHT)
+        return None
+    return embeddings[0]
 
 
-def _replace_whole(
+def _replace_originals(
     tensors: dict[str, StoredTensor],
-    own: AdapterTensors,
-    config: LoraConfig,
-    base_name: Callable[[str], str],
+    originals: Mapping[str, StoredTensor],
+    tied_embedding: str | None,
+    changed: Container[str],
 ) -> None:
-    for own_name, tensor in own.whole.items():
-        name = base_name(own_name)
-        old = tensors.get(name)
-        if old is None and not config.saves_whole(own_name):
+    for name, tensor in originals.items():
+        if tied_embedding and name == _HEAD_WEIGHT:
+            # Of two tied layers, peft may save only the one that it adapted.
+            if tied_embedding not in originals:
+                _replace(tensors, tied_embedding, tensor)
+        elif name not in tensors and name not in changed:
             raise unknown_tensor(tensor)
-        # A vocabulary may have grown, and a head may have other classes.
-        new_shape = static(tensor.meta.shape)
-        if old and old.meta.is_static and static(old.meta.shape)[1:] != new_shape[1:]:
-            raise _misfit(tensor, old)
-        tensors[name] = _renamed(tensor, name if old is None else old.key)
+        _replace(tensors, name, tensor)
+
+
+def _replace(tensors: dict[str, StoredTensor], name: str, tensor: StoredTensor) -> None:
+    old = tensors.get(name)
+    # A vocabulary may have grown, and a head may have other classes.
+    new_shape = static(tensor.meta.shape)
+    if old and old.meta.is_static and static(old.meta.shape)[1:] != new_shape[1:]:
+        raise _misfit(tensor, old)
+    tensors[name] = _renamed(tensor, name if old is None else old.key)
 
 
 def _misfit(own: StoredTensor, base: StoredTensor, advice: str = "") -> ReadError:
@@ -99,12 +117,12 @@ def _merged(
     factors: Mapping[str, StoredTensor],
     config: LoraConfig,
     origin: str,
+    *,
+    is_in_by_out: bool,
 ) -> StoredTensor:
     _require_factors(base, module, factors, config)
     a, b = factors["A"], factors["B"]
-    is_embedding = a.key.endswith("lora_embedding_A")
     # From here on, `weight` is [out, in], as `B A` is.
-    is_in_by_out = is_embedding or (config.is_fan_in_fan_out and module != HEAD)
     weight = transpose(base) if is_in_by_out else base
     _require_shapes(weight, base, factors, config.rank(module), module)
 

@@ -9,6 +9,7 @@ from .settings import Settings, settings_beside
 
 _FOLLOWED = {
     "alpha_pattern",
+    "auto_mapping",
     "fan_in_fan_out",
     "init_lora_weights",
     "lora_alpha",
@@ -22,9 +23,9 @@ _FOLLOWED = {
 }
 # These only steer training, or choose the layers, which the adapter's tensors show anyway.
 _HARMLESS = {
-    "auto_mapping",
     "base_model_name_or_path",
     "bias",
+    "ensure_weight_tying",
     "eva_config",
     "exclude_modules",
     "inference_mode",
@@ -33,6 +34,7 @@ _HARMLESS = {
     "lora_dropout",
     "megatron_config",
     "megatron_core",
+    "merge_weights",
     "peft_version",
     "qalora_group_size",
     "revision",
@@ -40,7 +42,9 @@ _HARMLESS = {
     "target_modules",
 }
 # The other ways to start, such as PiSSA and OLoRA, also change the base.
-_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_TASKS_WITH_A_HEAD = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+_CLASSES_WITH_A_HEAD = ("ForCausalLM", "ForConditionalGeneration", "ForMaskedLM", "LMHeadModel")
 
 
 class LoraConfig(NamedTuple):
@@ -52,12 +56,15 @@ class LoraConfig(NamedTuple):
 
     @property
     def is_fan_in_fan_out(self) -> bool:
-        """Whether the base's weights are [in, out], as in GPT-2."""
+        """Whether the last layer that peft wrapped has its weight as [in, out], as in GPT-2."""
         return self.settings.choice("fan_in_fan_out", (False, True), False)
 
     @property
-    def is_for_causal_lm(self) -> bool:
-        return self.settings.get("task_type") == "CAUSAL_LM"
+    def predicts_tokens(self) -> bool:
+        """peft names the model's class if it was given no task."""
+        model_class = str(self.settings.section("auto_mapping").get("base_model_class"))
+        task = self.settings.get("task_type")
+        return task in _TASKS_WITH_A_HEAD or model_class.endswith(_CLASSES_WITH_A_HEAD)
 
     def saves_whole(self, name: str) -> bool:
         """Whether a tensor lies in one of `modules_to_save`, which go by the ends of names."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..._meta.errors import ReadError
 from ..source import StoredTensor
+from .lora_config import LoraConfig
 
 _PREFIX = "base_model.model."
 _ROLES = {
@@ -17,36 +18,42 @@ _ROLES = {
     "lora_magnitude_vector.weight": "magnitude",
 }
 _FACTOR_NAME = re.compile(r"(?P<module>.+?)\.(?P<ending>lora_.*)", re.DOTALL)
+_WRAPPER_KEY = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
 HEAD = "lm_head"
 
 
 class AdapterTensors(NamedTuple):
-    """Both go by names in the model that the adapter was trained on.
+    """All go by names in the model that the adapter was trained on.
 
     Attributes:
         factors: For each adapted module, its tensors by role: `A`, `B` and perhaps `magnitude`.
-        whole: The tensors that take the place of the base's.
+        originals: The base's own tensors as they were after training, such as a trained bias or
+            a grown vocabulary. Layers that were tied to them still were.
+        copies: The tensors of `modules_to_save`, which were trained apart from the base's.
     """
 
     factors: dict[str, dict[str, StoredTensor]]
-    whole: dict[str, StoredTensor]
+    originals: dict[str, StoredTensor]
+    copies: dict[str, StoredTensor]
 
 
 def unknown_tensor(tensor: StoredTensor) -> ReadError:
     return ReadError(f"{tensor.key!r} is no tensor of LoRA's or DoRA's, and the base has none such")
 
 
-def sort_tensors(tensors: Sequence[StoredTensor]) -> AdapterTensors:
+def sort_tensors(tensors: Sequence[StoredTensor], config: LoraConfig) -> AdapterTensors:
     if not tensors:
         raise ReadError("the adapter holds no tensor")
-    adapter = AdapterTensors({}, {})
+    adapter = AdapterTensors({}, {}, {})
     for tensor in tensors:
         if not tensor.key.startswith(_PREFIX):
             raise ReadError(f"{tensor.key!r} does not start with {_PREFIX!r}, as peft's names do")
         name = tensor.key.removeprefix(_PREFIX)
         factor = _FACTOR_NAME.fullmatch(name)
         if factor is None:
-            adapter.whole[name.replace(".base_layer.", ".")] = tensor
+            is_copy = config.saves_whole(name) and ".original_module." not in name
+            whole = adapter.copies if is_copy else adapter.originals
+            whole[_WRAPPER_KEY.sub("", name)] = tensor
         elif factor["ending"] in _ROLES:
             adapter.factors.setdefault(factor["module"], {})[_ROLES[factor["ending"]]] = tensor
         else:
