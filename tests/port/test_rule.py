@@ -229,6 +229,26 @@ PORTS = {
         {"w": W},
         {"w": np.roll(W, -5, 0)},
     ),
+    "swapped and stacked": (
+        [Rule("h.{l}.w", "w", "(a + b) d -> l (b + a) d", sizes={"a": 5})],
+        {"h.0.w": W, "h.1.w": -W},
+        {"w": np.roll(np.stack([W, -W]), -5, 1)},
+    ),
+    "swapped and unstacked": (
+        [Rule("w", "h{l}", "l (a + b) d -> (b + a) d 1", sizes={"a": 5})],
+        {"w": np.stack([W, -W])},
+        {"h0": np.roll(W, -5, 0)[..., None], "h1": np.roll(-W, -5, 0)[..., None]},
+    ),
+    "swapped and repeated": (
+        [Rule("w", "w", "(a + b) d -> r (b + a) d", sizes={"a": 5})],
+        {"w": W},
+        {"w": np.roll(np.stack([W, W]), -5, 1)},
+    ),
+    "axes named as a carried variable": (
+        [Rule("h.{i}.w", "h{i}", "o i -> i o", sizes={"i": 3})],
+        {"h.0.w": V, "h.7.w": -V},
+        {"h0": V.T, "h7": -V.T},
+    ),
     "parts within a part": (
         [Rule("w", ["a", "b", "c"], "(a + h (b + c)) -> a, h b, h c")],
         {"w": counting(7)},
@@ -322,3 +342,14 @@ def test_the_rules_expand_only_so_far():
     rules = [Rule("h.{l}", "w", "d -> l d")]
     with pytest.raises(jm.MetaError, match="over 1,000,000 tensors"):
         jm.diff({"w": TensorMeta(("n", 2), "f32")}, {"h.999999999999": W[0]}, rules=rules)
+
+
+def test_a_stack_that_waits_for_named_dims_counts_once_against_the_limit(monkeypatch):
+    monkeypatch.setattr("jaxmeta._port.matching.sizing.MAX_STACKED", 4)
+    stored = {f"h.{layer}": counting(6) for layer in range(4)} | {"heads": counting(2)}
+    model = {"w": TensorMeta((4, "h", None), "f32"), "heads": TensorMeta(("h",), "f32")}
+    rules = [Rule("h.{l}", "w", "(h k) -> l h k")]
+    assert jm.load(model, stored, rules=rules, xp=np)["w"].shape == (4, 2, 3)
+    monkeypatch.setattr("jaxmeta._port.matching.sizing.MAX_STACKED", 3)
+    with pytest.raises(jm.MetaError, match="stack over 3 tensors"):
+        jm.load(model, stored, rules=rules)

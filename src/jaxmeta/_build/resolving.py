@@ -86,7 +86,7 @@ def resolve(
         override = placement.find_device(device)
         is_traced = is_tracing()
         if not is_traced:
-            fallback = _sharding_for_unplaced(flat)
+            fallback = sharding_for_unplaced(flat)
     elif library == "numpy":
         _require_host(device)
 
@@ -130,7 +130,7 @@ def require_real(sharding: Sharding) -> Sharding:
     return sharding
 
 
-def _sharding_for_unplaced(flat: FlatTree) -> Sharding | None:
+def sharding_for_unplaced(flat: FlatTree) -> Sharding | None:
     """Replication over the mesh of `jax.set_mesh`, if there is one and no tensor is placed."""
     if any(meta.sharding for meta in flat.metas):
         # A tree that places some leaves describes the others as uncommitted, so they stay so.

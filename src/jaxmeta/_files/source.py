@@ -48,6 +48,7 @@ class StoredTensor(NamedTuple):
     `encoding` is set where the file itself says that the elements are a weight in packed form,
     as GGUF does with `"Q8_0"`. The derive stage puts the weight in the place of such a tensor.
     `computed_in` is set for a weight that is worked out in a wider dtype than its meta shows.
+    `key_impl` is set where the file says that the elements are PRNG keys, as in `"rbg"`.
     """
 
     key: str
@@ -55,6 +56,7 @@ class StoredTensor(NamedTuple):
     data: TensorData | None = None
     encoding: str | None = None
     computed_in: DType | None = None
+    key_impl: str | None = None
 
     @property
     def read_dtype(self) -> DType:

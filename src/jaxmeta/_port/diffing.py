@@ -6,7 +6,7 @@ from .._check.comparison import compare, ignored_fields
 from .._check.pairing import ComparedLeaf, ComparedTree, Rename, idle_renames, renamed
 from .._check.report import Diff, with_idle
 from .._check.values.closeness import as_tolerance
-from .._files.source import Source, StoredTensor
+from .._files.source import Source
 from .._meta.errors import MetaError
 from .._meta.paths import as_strings, matches
 from .._meta.types import PyTree
@@ -106,8 +106,11 @@ def _as_compared(source: Source) -> ComparedTree:
 
 
 def _renamed(source: Source, rename: Rename) -> Source:
-    leaves = filter(None, renamed(_as_compared(source), rename).leaves)
-    return Source([StoredTensor(leaf.path, altered(leaf.meta, name=None)) for leaf in leaves])
+    by_key = {tensor.key: tensor for tensor in source.tensors}
+    tensors = []
+    for leaf in filter(None, renamed(_as_compared(source), rename).leaves):
+        tensors.append(by_key[leaf.meta.name or ""]._replace(key=leaf.path))
+    return Source(tensors)
 
 
 def _is_skipped(fault: Fault, globs: Iterable[str]) -> bool:

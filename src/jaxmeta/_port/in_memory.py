@@ -26,6 +26,7 @@ from .._meta.spellings import key_as_source
 from .._meta.tensor import known_dtype, meta_of
 from .._meta.types import PyTree
 from .matching.dtypes import as_stored
+from .matching.prng_keys import impl_of
 from .user_tree import NUMBER_METAS, flatten_arrays
 
 
@@ -37,7 +38,7 @@ def open_arrays(arrays: PyTree) -> Source:
     for path, meta in zip(flat.paths, flat.metas, strict=True):
         key = key_as_source(path, meta.name, flat.aliases.get(path))
         data = _ArrayData(tree.values[path]) if path in tree.values else None
-        tensors.append(StoredTensor(key, as_stored(meta), data))
+        tensors.append(StoredTensor(key, as_stored(meta), data, key_impl=impl_of(meta)))
     return Source(tensors)
 
 

@@ -7,7 +7,7 @@ from typing import overload
 import jax
 import numpy as np
 
-from .._build.resolving import DeviceOption, library_of
+from .._build.resolving import DeviceOption, library_of, sharding_for_unplaced
 from .._build.shards import boxes_of
 from .._files.deriving import ALONE, derive, warn_of_unused_adapters
 from .._files.opening import AdapterOption, open_adapters, open_path, paths_in
@@ -131,7 +131,8 @@ def load(
 
 def _team_for(model: UserTree, device: DeviceOption) -> Team:
     override = find_device(device)
-    return Team(override or meta.sharding for meta in model.flat.metas)
+    fallback = sharding_for_unplaced(model.flat)
+    return Team(override or meta.sharding or fallback for meta in model.flat.metas)
 
 
 def _open(source: object) -> dict[str | None, Source]:

@@ -28,7 +28,10 @@ class _Failure(NamedTuple):
 
 
 class Team:
-    """The processes that hold parts of some arrays. If this one holds all, it is on its own."""
+    """The processes that hold parts of some arrays. If this one holds all, it is on its own.
+
+    Each of them must make the team, and waits for the others to.
+    """
 
     def __init__(self, shardings: Iterable[Sharding | None]) -> None:
         devices: set[jax.Device] = set()
@@ -40,6 +43,10 @@ class Team:
         self.is_alone = not devices or jax.process_index() not in processes
         self.is_leader = self.is_alone or jax.process_index() == min(processes)
         self._devices = sorted(devices, key=lambda device: device.id)
+        if not self.is_alone:
+            # On CPUs the first exchange between some devices waits only 30 s, and later ones far
+            # longer. So it is made now, before work that may take one process longer than another.
+            self._gather("")
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:

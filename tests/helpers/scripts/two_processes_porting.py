@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 import jaxmeta as jm
 from jaxmeta._files import raw
+from jaxmeta._port.processes import Team
 
 address, index, folder = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2]), Path(sys.argv[3])
 jax.config.update("jax_num_cpu_devices", 2)
@@ -82,6 +83,21 @@ for process in range(2):
         pytest.raises(OSError, match="disk full"),
     ):
         jm.save(arrays, folder / "saved", rules=RULES, overwrite=True)
+
+# Metas that have no sharding are replicated over the current mesh, and so span both processes.
+with jax.set_mesh(mesh), pytest.raises(jm.ReadError, match="absent.safetensors"):
+    jm.load(jm.describe(STORED), folder / "absent.safetensors" if index else SOURCE)
+
+# A first exchange soon gives up waiting, so it must come before the planning, which may be slow.
+with mock.patch.object(Team, "_gather", autospec=True, side_effect=Team._gather) as exchanges:
+    exchanges_before_planning = []
+
+    def rules_when_asked():
+        exchanges_before_planning.append(exchanges.call_count)
+        yield from RULES
+
+    jm.load(model, SOURCE, rules=rules_when_asked())
+assert exchanges_before_planning == [1]
 
 with pytest.raises(jm.MetaError, match="overwrite=True"):
     jm.save(arrays, folder / "saved", rules=RULES)

@@ -129,6 +129,9 @@ def match_for_saving(
         empty_paths: Where the model holds `None`. `load` gives that for what a rule leaves out, and
             such a rule must not count as idle when the result is saved.
     """
+    if like is not None:
+        # Keys are saved as their data, whichever implementation the old ones had.
+        like = Source([tensor._replace(key_impl=None) for tensor in like.tensors])
     return _match(model, like, rules, own_keys, empty_paths, Allowed(unscaled=True), is_saving=True)
 
 

@@ -20,6 +20,7 @@ from ..rules.templates import as_path
 from .assignment import PendingUse
 from .catalog import MAX_STACKED, Catalog
 from .faults import Fault
+from .prng_keys import key_faults, key_length_hint
 from .stored_shapes import ShapeMisfit, fit_stored, fit_use, static_shape
 
 
@@ -53,6 +54,7 @@ class _Sizer:
         self._catalog = catalog
         self._named_dims = DimSolver()
         self._stacked_count = 0
+        self._counted_uses: set[PendingUse] = set()
 
     def size_all(self, uses: list[PendingUse]) -> None:
         """One use may bind a named dim that tells another's sizes, so this goes in rounds."""
@@ -166,6 +168,10 @@ class _Sizer:
             return model_fit
         self._count_stacked(use, model_fit)
         self._find_stored(use, catalog, model_fit)
+        if faults := key_faults(use, self._model):
+            # Other keys may have another length too, which is then not worth a fault.
+            self.faults += faults
+            return None
         fit, misfits = fit_stored(use, model_fit, model_shapes, given)
         for misfit in misfits:
             self._report_stored_misfit(use, misfit)
@@ -198,8 +204,10 @@ class _Sizer:
 
     def _count_stacked(self, use: PendingUse, fit: Fit) -> None:
         """Refuses a stack whose names would take too long to list."""
-        if not use.rule.variables.stacked:
+        # A use that waits for named dims comes here again in each round.
+        if not use.rule.variables.stacked or use in self._counted_uses:
             return
+        self._counted_uses.add(use)
         counts = [max(fit.sizes[name], 1) for name in use.rule.variables.stacked]
         self._stacked_count += math.prod(counts) * len(use.rule.stored)
         if self._stacked_count > MAX_STACKED:
@@ -248,7 +256,7 @@ class _Sizer:
         text = f"expected {format_shape(misfit.expected)}, found {format_shape(misfit.found)}"
         if use.rule.rule.pattern:
             text = f"by {use.rule.pattern.text!r}, {text}"
-        hint = ""
+        hint = key_length_hint(self._model.metas[use.first_position], misfit.found)
         if misfit.better_pattern:
             hint = f'   (the pattern "{misfit.better_pattern}" would transpose it)'
         if as_path(misfit.keys[0]) == as_path(mismatch.path):

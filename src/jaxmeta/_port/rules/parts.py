@@ -66,15 +66,21 @@ def _unrepeated_numbers(part: PatternPart) -> dict[int, Axis]:
 
 def _in_order_of(stored: list[PatternPart], model: list[PatternPart]) -> list[PatternPart]:
     """If each part has names of its own, they pair by those, as in `(a + b) -> (b + a)`."""
-    by_names = {_names_in(part): part for part in model}
-    stored_names = list(map(_names_in, stored))
-    if len(by_names) < len(model) or by_names.keys() != set(stored_names):
-        return model
-    return [by_names[names] for names in stored_names]
+    in_stored, in_model = _names_in(*stored), _names_in(*model)
+    # An axis that stacks, unstacks or repeats is on one side only, and a 1 may be added anywhere.
+    for telling in (in_stored | in_model, (in_stored & in_model) - {"1"}):
+        by_names = {_names_in(part) & telling: part for part in model}
+        stored_names = [_names_in(part) & telling for part in stored]
+        if len(by_names) == len(model) and by_names.keys() == set(stored_names):
+            return [by_names[names] for names in stored_names]
+    return model
 
 
-def _names_in(part: PatternPart) -> frozenset[str]:
-    return frozenset(axis.text for axis in part.axes)
+def _names_in(*parts: PatternPart) -> frozenset[str]:
+    names: set[str] = set()
+    for part in parts:
+        names.update(axis.text for axis in part.axes)
+    return frozenset(names)
 
 
 def _parts_of_side(pattern: AxisPattern, *, on_model: bool) -> list[PatternPart]:

@@ -19,6 +19,7 @@ def require_sound(pattern: AxisPattern, variables: RuleVariables) -> None:
         _require_right_axes(pattern, stored, variables, on_model=False)
         _require_right_axes(pattern, model, variables, on_model=True)
         _require_nothing_lost(pattern, stored, model, variables)
+        _require_no_carried_repeats(pattern, stored, model, variables)
 
 
 def _require_right_axes(
@@ -34,7 +35,7 @@ def _require_right_axes(
         name = axis.text
         if part.axes.count(axis) > 1:
             raise pattern.error(f"{name} appears twice in one tensor", name, on_model=on_model)
-        if name in own_variables or name in variables.carried:
+        if name in own_variables:
             reason = f"{{{name}}} is in {side} name, so {name} cannot also be an axis on that side"
             raise pattern.error(reason, name, on_model=on_model)
     names = {axis.text for axis in part.axes}
@@ -42,6 +43,20 @@ def _require_right_axes(
         if name not in names:
             reason = f"{{{name}}} is only in {other_side} name, so {side} side needs an axis {name}"
             raise pattern.error(reason, "->")
+
+
+def _require_no_carried_repeats(
+    pattern: AxisPattern, stored: PatternPart, model: PatternPart, variables: RuleVariables
+) -> None:
+    """With `{l}` in both names, `d -> l d` looks as if it stacked, and would only repeat."""
+    for axis in model.axes:
+        name = axis.text
+        if name in variables.carried and axis not in stored.axes:
+            reason = (
+                f"{{{name}}} is in the model's name, so {name} cannot also be an axis on that side "
+                "alone; to stack, take it out of that name, and to repeat, rename the axis"
+            )
+            raise pattern.error(reason, name, on_model=True)
 
 
 def _require_nothing_lost(

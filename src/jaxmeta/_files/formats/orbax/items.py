@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 TREE_FILE = "_METADATA"
 _AGGREGATE_FILE = "checkpoint"
+# Every process writes such a file, and Orbax sees to it that they agree.
+_ARRAYS_FOLDER, _ARRAYS_FILE = "array_metadatas", "process_0"
 _PLACEHOLDER = "PLACEHOLDER://"
 # The bytes that start a map or a list in msgpack.
 _MSGPACK_CONTAINERS = {*range(0x80, 0xA0), *range(0xDC, 0xE0)}
@@ -81,10 +83,27 @@ def read_item(folder: StorePath) -> OrbaxItem:
             # Left to its default, this option makes Orbax start a JAX backend.
             handler = orbax.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
             root = handler.metadata(absolute).tree
-        describer = _ItemDescriber(orbax.metadata, store)
+        describer = _ItemDescriber(orbax.metadata, store, _key_impls(folder))
         tree = describer.describe(root, aggregate, _ItemPosition(name="", path="", depth=0))
         store.require_whole()
     return OrbaxItem(describer.tensors, tree)
+
+
+def _key_impls(folder: StorePath) -> dict[str, str]:
+    """The implementation of each array of PRNG keys, by its name. Orbax's metadata omits it."""
+    file = folder / _ARRAYS_FOLDER / _ARRAYS_FILE
+    entries = read_record(file).get("array_metadatas") if file.exists() else None
+    impls = {}
+    for entry in entries if isinstance(entries, list) else ():
+        match entry:
+            case {
+                "array_metadata": {
+                    "param_name": str(name),
+                    "ext_metadata": {"random_key_impl": str(impl)},
+                }
+            }:
+                impls[name] = impl
+    return impls
 
 
 def _has_aggregate(folder: StorePath) -> bool:
@@ -128,10 +147,13 @@ class _ItemPosition(NamedTuple):
 class _ItemDescriber:
     """Turns Orbax's tree of metadata into a tree of metas, and collects the item's tensors."""
 
-    def __init__(self, metadata: ModuleType, store: ItemStore) -> None:
+    def __init__(
+        self, metadata: ModuleType, store: ItemStore, key_impls: Mapping[str, str]
+    ) -> None:
         self.tensors: list[StoredTensor] = []
         self._metadata = metadata
         self._store = store
+        self._key_impls = key_impls
 
     def describe(
         self, node: object, aggregate: _AggregateNode | None, position: _ItemPosition
@@ -172,7 +194,10 @@ class _ItemDescriber:
 
     def _describe_leaf(self, leaf: object, position: _ItemPosition) -> TensorMeta:
         meta, data = self._meta_and_data(leaf, position.name)
-        self.tensors.append(StoredTensor(position.path, meta, data))
+        key_impl = None
+        if isinstance(leaf, self._metadata.ArrayMetadata):
+            key_impl = self._key_impls.get(leaf.name)
+        self.tensors.append(StoredTensor(position.path, meta, data, key_impl=key_impl))
         # `read` shows a Python number as JAX would take it, such as a weak int32. It is stored
         # with all its digits, as int64.
         python_type = _PYTHON_TYPES.get(str(meta.dtype))
