@@ -147,7 +147,7 @@ def no_config(_, config):
         ("gptq 4", setting(quant_method="awq"), "has the shape"),
         ("awq", setting(quant_method="gptq"), "stored as AWQ .* gptq, does not explain"),
         ("awq", setting(version="gemv"), "version = 'gemv'"),
-        ("awq", setting(zero_point=False), "zero_point = False"),
+        ("awq", setting(rotation="hadamard"), "rotation = 'hadamard'"),
         ("compressed int4", setting(format="marlin-24"), "format = 'marlin-24'"),
         ("compressed int4", setting(transform_config={"u": 1}), "transform_config"),
         ("compressed int4", setting(sparsity_config={"format": "sparse"}), "format = 'sparse'"),

@@ -19,8 +19,10 @@ _PER_WORD = 8
 
 
 def _require_supported(settings: Settings) -> None:
+    # `zero_point` is not asked: AutoRound sets it to false for symmetric weights, and still stores
+    # the `qzeros` that they need.
+    settings.require_off("rotation", "adapter")
     settings.choice("bits", (4,))
-    settings.choice("zero_point", (True,), True)
     for name in ("version", "format"):
         settings.choice(name, ("gemm",), "gemm")
     if settings.get("backend") == "llm-awq":

@@ -15,11 +15,13 @@ from .packing import Codes, integer_codes, unpack
 from .settings import Settings
 from .tiles import FLOAT_DTYPES, Tiling
 
+_DEFAULTS = Settings("MLX's defaults", {"bits": 4, "group_size": 64})
+
 
 def _decode(weight: EncodedWeight, settings: Settings) -> Decoded:
     if isinstance(settings.get(weight.module), dict):
-        # A layer's own settings stand alone, so its mode is not the model's.
-        settings = settings.section(weight.module)
+        # What a layer's own settings leave out is MLX's default, and not the model's setting.
+        settings = _DEFAULTS.overridden(settings.section(weight.module))
     settings.choice("mode", ("affine",), "affine")
     bits = settings.choice("bits", (2, 3, 4, 5, 6, 8))
     group_size = settings.size("group_size")
