@@ -254,3 +254,10 @@ def test_a_quantized_base_must_be_decoded(tmp_path, format, label):
     adapter = write_adapter(tmp_path / "adapter", PLAIN)
     with pytest.raises(jm.ReadError, match=f"'h.0.weight', .* as {label}; pass decode=True"):
         jm.read(tmp_path / "base", adapter=adapter)
+
+
+def test_a_quantized_embedding_must_be_decoded_for_the_head_that_it_is_tied_to(tmp_path):
+    table = normal(6, 4).astype(ml_dtypes.float8_e4m3fn)
+    base = write_floats(tmp_path / "base", {"wte.weight": table, "wte.weight_scale": normal(1)})
+    with pytest.raises(jm.ReadError, match="'wte.weight', .* as FP8; pass decode=True"):
+        jm.read(base, adapter=write_adapter(tmp_path / "adapter", factors("lm_head", 6, 4)))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ..transposed import Transposed, transpose
 from .computed import Computed, OpenInputs, computed_tensor
 from .lora_config import LoraConfig, lora_config_of
 from .lora_layers import in_by_out_modules
-from .lora_tensors import HEAD, base_namer, sort_tensors, unknown_tensor
+from .lora_tensors import HEAD, AdapterTensors, base_namer, sort_tensors, unknown_tensor
 from .registry import all_namings, find_encoded
 from .weight_norm import Normalizer
 
@@ -38,21 +38,7 @@ def merge(base: Source, adapter: Source) -> Source:
             encoded[weight.key.replace("/", ".")] = weight.naming.label
         base_name = base_namer(own, tensors.keys() | encoded.keys())
 
-        changed = {base_name(f"{module}.weight") for module in own.factors}
-        changed.update(map(base_name, own.copies))
-        originals = {base_name(name): tensor for name, tensor in own.originals.items()}
-        for name in sorted((changed | originals.keys()) & encoded.keys()):
-            raise ReadError(
-                f"it changes {name!r}, which the base stores as {encoded[name]}; pass decode=True"
-            )
-        embedding = _tied_embedding(tensors)
-        _replace_originals(tensors, originals, embedding, changed)
-        if embedding and (
-            _HEAD_WEIGHT in changed or (config.predicts_tokens and embedding in changed)
-        ):
-            tensors.setdefault(_HEAD_WEIGHT, _renamed(tensors[embedding], _HEAD_WEIGHT))
-        for name, tensor in own.copies.items():
-            _replace(tensors, base_name(name), tensor)
+        _put_whole_tensors(tensors, own, config, base_name, encoded)
         in_by_out = in_by_out_modules(own, tensors, config)
         for module, factors in own.factors.items():
             name = base_name(f"{module}.weight")
@@ -71,10 +57,38 @@ def _renamed(tensor: StoredTensor, key: str) -> StoredTensor:
     return tensor._replace(key=key, meta=altered(tensor.meta, name=key))
 
 
-def _tied_embedding(tensors: Mapping[str, StoredTensor]) -> str | None:
+def _put_whole_tensors(
+    tensors: dict[str, StoredTensor],
+    own: AdapterTensors,
+    config: LoraConfig,
+    base_name: Callable[[str], str],
+    encoded: Mapping[str, str],
+) -> None:
+    """Makes `tensors` those of the model that was trained, but for the factors."""
+    changed = {base_name(f"{module}.weight") for module in own.factors}
+    changed.update(map(base_name, own.copies))
+    originals = {base_name(name): tensor for name, tensor in own.originals.items()}
+    embedding = _tied_embedding(tensors.keys() | encoded.keys())
+    touched = changed | originals.keys()
+    if embedding and _HEAD_WEIGHT in touched:
+        touched.add(embedding)
+    for name in sorted(touched & encoded.keys()):
+        raise ReadError(
+            f"it changes {name!r}, which the base stores as {encoded[name]}; pass decode=True"
+        )
+
+    _replace_originals(tensors, originals, embedding, changed)
+    comes_apart = _HEAD_WEIGHT in changed or (config.predicts_tokens and embedding in changed)
+    if embedding and comes_apart:
+        tensors.setdefault(_HEAD_WEIGHT, _renamed(tensors[embedding], _HEAD_WEIGHT))
+    for name, tensor in own.copies.items():
+        _replace(tensors, base_name(name), tensor)
+
+
+def _tied_embedding(names: Collection[str]) -> str | None:
     """A head that is tied to the embedding is not stored. If one of them changes, it must be."""
-    embeddings = [name for name in tensors if name.endswith(_EMBEDDINGS)]
-    if _HEAD_WEIGHT in tensors or len(embeddings) != 1:
+    embeddings = [name for name in names if name.endswith(_EMBEDDINGS)]
+    if _HEAD_WEIGHT in names or len(embeddings) != 1:
         return None
     return embeddings[0]
 
