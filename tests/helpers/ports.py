@@ -12,6 +12,8 @@ import jaxmeta as jm
 
 einops = pytest.importorskip("einops")
 
+NEW_ROWS = -7
+
 
 class Port(NamedTuple):
     rule: jm.Rule
@@ -41,14 +43,21 @@ def grouped(array, axes, groups):
 
 
 @st.composite
-def ports(draw, dtype=np.int32):
-    """Axis `p` may be cut into parts, `a` may be padded, `r` repeats, `s` and `u` are variables."""
+def ports(draw, dtype=np.int32, grow=False):
+    """Axis `p` may be cut into parts, `a` may be padded, `r` repeats, `s` and `u` are variables.
+
+    The parts are listed on one side, or else change their order. `{a}` may be a carried variable.
+    With `grow`, the rows that `a` gains are `NEW_ROWS`.
+    """
     extras = [axis for axis in "bcrsu" if draw(st.booleans())]
     axes = ["a", "p", *extras]
     sizes = {axis: draw(st.sampled_from([1, 2, 3, 4])) for axis in axes}
     parts = draw(st.lists(st.integers(1, 4), min_size=1, max_size=3))
-    padding = draw(st.sampled_from([0, 0, 1, 4]))
-    listed_side = draw(st.sampled_from(["stored", "model"])) if len(parts) > 1 else None
+    padding = draw(st.sampled_from([1, 4] if grow else [0, 0, 1, 4]))
+    listed_side = draw(st.sampled_from(["stored", "model", None])) if len(parts) > 1 else None
+    slots = list(range(len(parts)))
+    order = slots if listed_side else draw(st.permutations(slots))
+    prefix = draw(st.sampled_from(["", "{a}"]))
     sizes["p"] = sum(parts)
 
     held = [axis for axis in axes if axis != "r"]
@@ -56,9 +65,11 @@ def ports(draw, dtype=np.int32):
     values = np.arange(1, math.prod(shape) + 1).reshape(shape).astype(dtype)
     repeats = {"r": sizes["r"]} if "r" in axes else {}
     spread = einops.repeat(values, f"{' '.join(held)} -> {' '.join(axes)}", **repeats)
-    spread = np.concatenate([spread, np.zeros((padding, *spread.shape[1:]), dtype)])
+    spread = np.concatenate([spread, np.full((padding, *spread.shape[1:]), NEW_ROWS * grow, dtype)])
+    pieces = np.split(spread, np.cumsum(parts)[:-1], 1)
+    spread = np.concatenate([pieces[slot] for slot in order], 1)
 
-    def side(name, array, names, variable, separator, **spellings):
+    def side(name, array, names, variable, separator, order, **spellings):
         """The side's templates, its half of the pattern, and its arrays."""
         inner = [axis for axis in names if axis != variable]
         is_listed = listed_side == name
@@ -66,20 +77,22 @@ def ports(draw, dtype=np.int32):
         templates, texts, arrays = [], [], {}
         for slot, cut in enumerate(cuts):
             groups = draw(groupings(inner))
-            whole = f"({' + '.join(f'p{i}' for i in range(len(parts)))})" if listed_side else "p0"
+            whole = f"({' + '.join(f'p{i}' for i in order)})"
             texts.append(text_of(groups, p=f"p{slot}" if is_listed else whole, **spellings))
-            templates.append(f"w{slot}" + f"{separator}{{{variable}}}" * (variable in names))
+            templates.append(
+                f"{prefix}w{slot}" + f"{separator}{{{variable}}}" * (variable in names)
+            )
             layers = np.moveaxis(cut, names.index(variable), 0) if variable in names else [cut]
             for index, layer in enumerate(layers):
-                key = templates[-1].replace(f"{{{variable}}}", str(index))
+                key = templates[-1].replace(f"{{{variable}}}", str(index)).replace("{a}", "x")
                 arrays[key] = np.ascontiguousarray(grouped(layer, inner, groups))
         return templates, ", ".join(texts), arrays
 
-    stored = side("stored", values, held, "s", ".")
-    model = side("model", spread, axes, "u", "/", a="(a + _)" if padding else "a")
+    stored = side("stored", values, held, "s", ".", slots)
+    model = side("model", spread, axes, "u", "/", order, a="(a + _)" if padding else "a")
     given = {axis: sizes[axis] for axis in axes if axis != "p"}
     given |= {f"p{slot}": size for slot, size in enumerate(parts)}
-    rule = jm.Rule(stored[0], model[0], f"{stored[1]} -> {model[1]}", sizes=given)
+    rule = jm.Rule(stored[0], model[0], f"{stored[1]} -> {model[1]}", sizes=given, grow=grow)
     return Port(rule, stored[2], model[2])
 
 

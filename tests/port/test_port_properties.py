@@ -1,10 +1,11 @@
 """Over random rules, shapes and shardings, with einops and NumPy as the oracles."""
 
+import dataclasses
 import math
 
 import numpy as np
 import pytest
-from helpers.ports import assert_same_bits, ports, sharded_metas
+from helpers.ports import NEW_ROWS, assert_same_bits, ports, sharded_metas
 from helpers.thresholds import any_thresholds
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,6 +29,26 @@ def test_load_is_the_port_by_hand_and_save_inverts_it(tmp_path_factory, mesh, po
     assert_same_bits(arrays, port.model)
     assert jm.describe(arrays) == jm.TreeMeta(metas)
     assert_same_bits(load_file(saved), port.stored)
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(port=ports(grow=True), data=st.data())
+def test_new_rows_come_from_init_and_are_saved(tmp_path_factory, auto_mesh, port, data):
+    saved = tmp_path_factory.getbasetemp() / "grown.safetensors"
+    metas = data.draw(sharded_metas(port.model, auto_mesh))
+    init = {path: np.where(x == NEW_ROWS, x, 99) for path, x in port.model.items()}
+    like = data.draw(st.sampled_from([None, jm.describe(port.stored)]))
+    with any_thresholds(data):
+        arrays = jm.load(metas, port.stored, rules=[port.rule], init=init)
+        jm.save(arrays, saved, rules=[port.rule], like=like, overwrite=True)
+    assert_same_bits(arrays, port.model)
+    grown = load_file(saved)
+    assert grown.keys() == port.stored.keys()
+    for key, old in port.stored.items():
+        np.testing.assert_array_equal(grown[key][grown[key] != NEW_ROWS], old.ravel())
+    sizes = {name: size for name, size in port.rule.sizes if name != "a"}
+    rule = dataclasses.replace(port.rule, sizes=sizes)
+    assert_same_bits(jm.load(port.model, saved, rules=[rule], xp=np), port.model)
 
 
 @MANY

@@ -21,7 +21,8 @@ def lines_of(model, stored, *rules, **options):
     found = jm.diff(model, stored, rules=[*rules, Rule("unused", None, optional=True)], **options)
     lines = [" ".join(line.split()) for line in str(found).splitlines()[1:]]
     assert bool(lines) == bool(found), found
-    return lines
+    # The footnotes on new parts are tested with `init`.
+    return [line for line in lines if not line.startswith("if ")]
 
 
 STACK = Rule("h.{l}.w", "w", "d -> l d")

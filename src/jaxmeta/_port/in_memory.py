@@ -37,7 +37,7 @@ def open_arrays(arrays: PyTree) -> Source:
     tensors = []
     for path, meta in zip(flat.paths, flat.metas, strict=True):
         key = key_as_source(path, meta.name, flat.aliases.get(path))
-        data = _ArrayData(tree.values[path]) if path in tree.values else None
+        data = ArrayData(tree.values[path]) if path in tree.values else None
         tensors.append(StoredTensor(key, as_stored(meta), data, key_impl=impl_of(meta)))
     return Source(tensors)
 
@@ -92,7 +92,9 @@ def _copy_of(shard: jax.Array) -> HostArray:
     return fetch(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))
 
 
-class _ArrayData(NamedTuple):
+class ArrayData(NamedTuple):
+    """The `TensorData` of an array. It can read the boxes that this process holds."""
+
     array: Shaped | complex
 
     @property

@@ -18,6 +18,8 @@ from .._meta.placement import find_device
 from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
 from .._meta.types import PyTree
+from .fresh.making import make_fresh
+from .fresh.plan import InitOption, plan_fresh, require_init
 from .in_memory import open_arrays
 from .matching.match import Allowed, Match, match_for_loading
 from .moving.execute import execute
@@ -39,6 +41,8 @@ def load(
     subset: bool = False,
     decode: bool | None = None,
     adapter: AdapterOption = None,
+    init: InitOption = None,
+    cast: bool = True,
     device: DeviceOption = None,
     xp: None = None,
     progress: bool | None = None,
@@ -52,6 +56,8 @@ def load(
     subset: bool = False,
     decode: bool | None = None,
     adapter: AdapterOption = None,
+    init: InitOption = None,
+    cast: bool = True,
     device: DeviceOption = None,
     xp: ModuleType | None = None,
     progress: bool | None = None,
@@ -64,6 +70,8 @@ def load(
     subset: bool = False,
     decode: bool | None = None,
     adapter: AdapterOption = None,
+    init: InitOption = None,
+    cast: bool = True,
     device: DeviceOption = None,
     xp: ModuleType | None = None,
     progress: bool | None = None,
@@ -85,16 +93,22 @@ def load(
             `False`, tensors are as they are stored. So they are with `None`, which refuses to take
             such a weight's values for the weight while its scale goes unread.
         adapter: The path of a PEFT LoRA adapter, or a list of them, to merge after decoding.
+        init: The values of what `Rule(None, glob)` leaves out, and of the new rows of a rule with
+            `grow=True`: a number, a tree of arrays like `metas`, or a function of no arguments that
+            returns one. A function runs under `jit`, for only the arrays needed, in their shards.
+        cast: Whether a dtype may change. `False` is for an exact resume.
         device: A `Device`, a `Sharding` or a name such as `"gpu:1"`. It overrides the metas' own.
         xp: `numpy` or `torch`, for that library's arrays in place of JAX's.
         progress: Whether to show a bar. `None` shows one for long work, in a terminal or notebook.
 
     Returns:
         Arrays that own their memory, in the structure of `metas`. Where a rule leaves a tensor
-        out, it is the array that `metas` held there, or `None`. A Python number stays one.
+        out and there is no `init`, it is the array that `metas` held there, or `None`. A Python
+        number stays one.
 
     Raises:
-        MismatchError: The headers do not fit. It lists every fault, and no weight has been read.
+        MismatchError: The headers or `init` do not fit. It lists every fault, and no weight has
+            been read.
         ReadError: The source cannot be read, or changed meanwhile.
         MetaError: A value does not fit its dtype, or an array cannot be built or placed.
 
@@ -109,7 +123,10 @@ def load(
     require_progress(progress)
     if not isinstance(decode, bool | None):
         raise TypeError(f"decode is True, False or None, found {decode!r}")
-    allowed = Allowed(subset=subset, unscaled=decode is not None)
+    if not isinstance(cast, bool):
+        raise TypeError(f"cast is a bool, found {cast!r}")
+    require_init(init)
+    allowed = Allowed(subset=subset, unscaled=decode is not None, cast=cast)
     if is_tracing():
         raise MetaError("load reads files and places arrays, so call it outside jit")
     team = _team_for(model, device) if library == "jax" else Team([])
@@ -122,10 +139,12 @@ def load(
         derived = derive(opened, open_adapters(adapter), decode=bool(decode))
         model = model.with_stored_numbers(derived)
         matched = _match(model, derived, parsed, allowed)
-        targets = targets_of(matched, model.numbers, library, device)
+        fresh = plan_fresh(init, model, matched, may_cast=cast)
+        targets = targets_of(matched, fresh.metas, model.numbers, library, device)
         scheduled = schedule(matched, {at: boxes_of(target) for at, target in targets.items()})
     with team.in_step():
-        arrays = execute(scheduled, Loader(matched, targets), progress)
+        loader = Loader(matched, targets, make_fresh(fresh, targets))
+        arrays = execute(scheduled, loader, progress)
     return _rebuild(model, arrays)
 
 

@@ -1,5 +1,7 @@
 """Exactly which arrays a load is to make, once the file has settled the model's open dims."""
 
+from collections.abc import Mapping
+
 from .._build.memory import require_room
 from .._build.placing import Library, Target
 from .._build.resolving import DeviceOption, resolve
@@ -11,29 +13,38 @@ from .matching.match import Match
 
 
 def targets_of(
-    match: Match, numbers: frozenset[str], library: Library, device: DeviceOption
+    match: Match,
+    fresh: Mapping[int, TensorMeta],
+    numbers: frozenset[str],
+    library: Library,
+    device: DeviceOption,
 ) -> dict[int, Target]:
-    """A target for each tensor that is not left out, by its position, if they all fit in memory.
+    """A target for each tensor that is loaded or `fresh`, by its position, if all fit in memory.
 
     `numbers` are the paths of Python numbers, which stay on the host.
     """
     model = match.model
     targets = {}
-    settled = {}
+    metas = {}
     for position, as_stored in enumerate(match.metas):
-        if as_stored is None:
+        meta = fresh.get(position)
+        if as_stored is not None:
+            meta = settled(model.metas[position], as_stored)
+        if meta is None:
             continue
         if model.paths[position] in numbers:
-            targets[position] = Target((), known_dtype(as_stored), "numpy")
+            targets[position] = Target((), known_dtype(meta), "numpy")
         else:
-            settled[position] = _settled(model.metas[position], as_stored)
-    arrays = model.only(list(settled)).with_metas(list(settled.values()))
-    targets.update(zip(settled, resolve(arrays, "data", library, device), strict=True))
-    require_room(targets.values())
+            metas[position] = meta
+    arrays = model.only(list(metas)).with_metas(list(metas.values()))
+    targets.update(zip(metas, resolve(arrays, "data", library, device), strict=True))
+    # A tensor that grows is there twice for a while: as `init` gives it, and as it is loaded.
+    grown = [targets[position] for position in fresh if match.metas[position] is not None]
+    require_room([*targets.values(), *grown])
     return targets
 
 
-def _settled(meta: TensorMeta, as_stored: TensorMeta) -> TensorMeta:
+def settled(meta: TensorMeta, as_stored: TensorMeta) -> TensorMeta:
     """The model's meta, with the sizes and the dtype that it left open taken from the file."""
     if meta.is_static and meta.dtype is not None:
         return meta

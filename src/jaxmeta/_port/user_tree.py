@@ -50,7 +50,9 @@ class UserTree:
         stored_paths = {as_path(tensor.key) for tensor in source.tensors}
         stored = {path: x for path, x in carried.items() if as_path(path) in stored_paths}
         flat = _with_number_metas(self.flat, stored)
-        return dataclasses.replace(self, flat=flat, numbers=self.numbers.union(stored))
+        values = {**self.values, **stored}
+        numbers = self.numbers.union(stored)
+        return dataclasses.replace(self, flat=flat, values=values, numbers=numbers)
 
 
 def flatten_tree(tree: PyTree) -> UserTree:

@@ -64,6 +64,28 @@ for axis_type in (AxisType.Auto, AxisType.Explicit):
             jm.load(STORED | {"step": 0}, folder / "saved", xp=np), STORED | {"step": 7}
         )
 
+# Two new layers and a new head, from each kind of `init`.
+GROWN = np.concatenate([WHOLE, np.full((2, *WHOLE.shape[1:]), 3, "f4")])
+GROWING = [jm.Rule("h.{l}.w", "w", "o i -> (l + _) i o", grow=True), jm.Rule(None, "head")]
+meta = jm.TensorMeta(GROWN.shape, "f32", sharding=NamedSharding(mesh, P(None, "host", "chip")))
+grown_model = {"w": meta, "head": meta.replace(dtype="float16")}
+on_other_shards = jm.full(meta.replace(sharding=NamedSharding(mesh, P("host"))), 3)
+for init in (
+    3,
+    {"w": np.full_like(GROWN, 3), "head": np.full_like(GROWN, 3)},
+    {"w": on_other_shards, "head": on_other_shards},
+    lambda: dict.fromkeys(grown_model, jax.numpy.full(GROWN.shape, 3.0)),
+):
+    arrays = jm.load(grown_model, SOURCE, rules=GROWING, init=init)
+    assert jm.describe(arrays) == jm.TreeMeta(grown_model)
+    for shard, head in zip(*(arrays[x].addressable_shards for x in ("w", "head")), strict=True):
+        np.testing.assert_array_equal(shard.data, GROWN[shard.index])
+        np.testing.assert_array_equal(head.data, 3)
+jm.save(arrays, folder / "grown", rules=GROWING, like=jm.read(SOURCE))
+np.testing.assert_array_equal(jm.load(jm.read(folder / "grown"), folder / "grown")["h"][5]["w"], 3)
+with pytest.raises(jm.MetaError, match="beyond float16"):
+    jm.load(grown_model, SOURCE, rules=GROWING, init=1e9 * index)
+
 before = sorted(os.listdir(folder / "saved"))
 model = metas(mesh, None, "host")
 arrays = jm.load(model, SOURCE, rules=RULES)

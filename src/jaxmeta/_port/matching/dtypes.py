@@ -34,7 +34,12 @@ def final_dtype(meta: TensorMeta, use: PendingUse) -> DType | None:
 
 
 def cast_faults(
-    use: PendingUse, model: FlatTree, metas: Sequence[TensorMeta], *, is_saving: bool
+    use: PendingUse,
+    model: FlatTree,
+    metas: Sequence[TensorMeta],
+    *,
+    is_saving: bool,
+    may_cast: bool,
 ) -> list[Fault]:
     """A fault for each cast that this use may not make. `metas` are the model's, as stored."""
     keys_by_dtype: dict[DType | None, list[str]] = {}
@@ -46,7 +51,8 @@ def cast_faults(
         is_quantized = model.metas[position].quant is not None
         takes_stored_dtype = metas[position].dtype is None and not is_saving
         for stored, keys in keys_by_dtype.items():
-            reason = _why_no_cast(dtype, stored, use.rule.rule, is_quantized=is_quantized)
+            reason = why_no_cast(dtype, stored, is_quantized=is_quantized, may_cast=may_cast)
+            reason = reason or _why_no_arithmetic(stored, use.rule.rule)
             if reason is None and takes_stored_dtype and stored is not dtype:
                 reason = "its stored tensors differ in dtype; give the model's tensor a dtype"
             if reason is not None:
@@ -56,8 +62,8 @@ def cast_faults(
     return faults
 
 
-def _why_no_cast(
-    model: DType | None, stored: DType | None, rule: Rule, *, is_quantized: bool
+def why_no_cast(
+    model: DType | None, stored: DType | None, *, is_quantized: bool, may_cast: bool
 ) -> str | None:
     if stored is None:
         return "the file does not say what its bytes are"
@@ -69,7 +75,14 @@ def _why_no_cast(
         return "only a float is cast to a float, and an integer to an integer"
     if is_quantized and kind == "float" and stored is not model:
         return "the model's tensor is quantized, and a cast would not apply its scales"
-    if kind in ("bool", "int") and (rule.scale != 1 or rule.offset != 0):
+    if not may_cast and stored is not model:
+        return "cast=False allows no change of dtype"
+    return None
+
+
+def _why_no_arithmetic(stored: DType | None, rule: Rule) -> str | None:
+    is_whole = stored is not None and traits(stored).kind in ("bool", "int")
+    if is_whole and (rule.scale != 1 or rule.offset != 0):
         return "scale and offset are for floats"
     return None
 

@@ -71,10 +71,13 @@ def _element_count(shape: Shape | None) -> int | None:
 
 def glob_for(key: str) -> str:
     """A glob for a stored tensor and its like in other layers: `h.*.w` for `h.3.w`."""
-    escaped = re.sub(r"[*?[]", r"[\g<0>]", key)
+    return re.sub(r"(?<![^./])[0-9]+(?![^./])", "*", literal_glob(key))
+
+
+def literal_glob(name: str) -> str:
+    escaped = re.sub(r"[*?[]", r"[\g<0>]", name)
     # A brace would start a placeholder, and cannot be escaped.
-    escaped = re.sub(r"[{}]", "?", escaped)
-    return re.sub(r"(?<![^./])[0-9]+(?![^./])", "*", escaped)
+    return re.sub(r"[{}]", "?", escaped)
 
 
 def transposing_pattern(

@@ -24,6 +24,7 @@ from .catalog import Catalog
 from .dtypes import as_stored, cast_faults, conflict_faults, final_dtype
 from .encoded import EncodedWeights
 from .faults import Fault, report
+from .growing import enlarge_stored
 from .leftovers import (
     extra_tensor_fault,
     idle_rule_faults,
@@ -31,6 +32,7 @@ from .leftovers import (
     out_of_range_faults,
     unused_part_faults,
 )
+from .new_parts import new_part_footnotes
 from .sizing import size_uses
 
 __all__ = ["Allowed", "Match", "NameIndex", "RuleUse", "match_for_loading", "match_for_saving"]
@@ -43,10 +45,12 @@ class Allowed:
     Attributes:
         subset: Stored tensors, and parts of them, may go unused.
         unscaled: An encoded weight's values may be converted while its scale goes unread.
+        cast: A tensor may be stored in another dtype than the model's.
     """
 
     subset: bool = False
     unscaled: bool = False
+    cast: bool = True
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -153,14 +157,19 @@ def _match(
         tensors = _tensors_of(source, model, rules)
         catalog = Catalog(tensors)
     assignment = assign_rules(model, own_keys, rules, catalog)
+    if source is None:
+        for use in assignment.uses:
+            use.rule = use.rule.as_saved
     sizing = size_uses(assignment.uses, model, metas, catalog)
     unused = [tensor for tensor in tensors if tensor.key not in sizing.claimed_keys]
     left_out = left_out_by(rules, catalog, empty_paths)
 
     faults = idle_rule_faults(rules, left_out, assignment, model, catalog)
     faults += sizing.faults
+    if is_saving:
+        faults += enlarge_stored(assignment.uses, model)
     for use in assignment.uses:
-        faults += cast_faults(use, model, metas, is_saving=is_saving)
+        faults += cast_faults(use, model, metas, is_saving=is_saving, may_cast=allowed.cast)
         is_cut_up = len(use.rule.model) > 1 or use.rule.variables.unstacked
         if use.fit is None or not is_cut_up:
             continue
@@ -180,7 +189,13 @@ def _match(
             if not left_out.includes(tensor):
                 faults.append(extra_tensor_fault(tensor, encoded.advice_for(tensor)))
     match = _frozen(model, metas, assignment.uses, faults, unused)
-    return dataclasses.replace(match, footnotes=tuple(encoded.footnotes())) if faults else match
+    if not faults:
+        return match
+    footnotes = encoded.footnotes()
+    # A weight that is still encoded goes by other names and shapes, and is not new for that.
+    if not footnotes and not is_saving:
+        footnotes = new_part_footnotes(faults, assignment.uses, model)
+    return dataclasses.replace(match, footnotes=tuple(footnotes))
 
 
 def _require_distinct(paths: Sequence[str]) -> None:

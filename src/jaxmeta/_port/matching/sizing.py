@@ -216,7 +216,7 @@ class _Sizer:
 
     def _find_stored(self, use: PendingUse, catalog: Catalog, model_fit: Fit) -> None:
         missing: dict[int, list[str]] = {}
-        for index, name in _stored_names(use, model_fit):
+        for index, name in stored_names(use, model_fit):
             tensors = catalog.find(use.rule, index.listed, name)
             for tensor in tensors:
                 self.claimed_keys.add(tensor.key)
@@ -240,7 +240,7 @@ class _Sizer:
     def _make_up_stored(self, use: PendingUse, fit: Fit) -> None:
         dtype = self._metas[use.first_position].dtype
         metas = [TensorMeta(shape, dtype) for shape in fit.stored_shapes]
-        for index, name in _stored_names(use, fit):
+        for index, name in stored_names(use, fit):
             key = name if use.own_key is None else use.own_key
             use.stored[index] = StoredTensor(key, metas[index.listed])
 
@@ -286,7 +286,7 @@ def _stack_sizes_are_known(use: PendingUse, fit: Fit) -> bool:
     return fit.is_consistent and fit.sizes.keys() >= set(use.rule.variables.stacked)
 
 
-def _stored_names(use: PendingUse, fit: Fit) -> Iterator[tuple[NameIndex, str]]:
+def stored_names(use: PendingUse, fit: Fit) -> Iterator[tuple[NameIndex, str]]:
     stacked = use.rule.variables.stacked
     ranges = [range(fit.sizes[name]) for name in stacked]
     values: dict[str, str | int] = dict(use.carried)

@@ -14,6 +14,7 @@ from ..._meta.arrays import LibraryArray
 from ..._meta.errors import MetaError, ReadError, located, locating
 from ..._meta.host import HostArray
 from ..._meta.placement import Box, shape_of
+from ..in_memory import ArrayData
 from ..matching.match import Match
 from .converting import is_verbatim, transfer
 from .cutting import StoredBox
@@ -24,13 +25,22 @@ from .threads import Threads
 
 
 class Loader:
-    """A `Mover` whose result is an array for each of `targets`, by position in the model."""
+    """A `Mover` whose result is an array for each of `targets`, by position in the model.
+
+    `fresh` has what `init` gave: the tensors that are left out, and those that have new rows.
+    """
 
     label = "loading"
 
-    def __init__(self, match: Match, targets: Mapping[int, Target]) -> None:
+    def __init__(
+        self, match: Match, targets: Mapping[int, Target], fresh: Mapping[int, LibraryArray]
+    ) -> None:
         self._match = match
-        self._assemblies = {position: Assembly(target) for position, target in targets.items()}
+        self._fresh = fresh
+        self._assemblies: dict[int, Assembly] = {}
+        for position, target in targets.items():
+            if match.metas[position] is not None:
+                self._assemblies[position] = Assembly(target)
         self._in_transit: list[jax.Array] = []
 
     def begin_wave(self, wave: Wave, threads: Threads) -> WaveValues:
@@ -71,9 +81,16 @@ class Loader:
 
     def result(self) -> dict[int, LibraryArray]:
         jax.block_until_ready(self._in_transit)
-        return {position: assembly.array() for position, assembly in self._assemblies.items()}
+        loaded = {position: assembly.array() for position, assembly in self._assemblies.items()}
+        return {**self._fresh, **loaded}
 
     def _allocate(self, model_box: ModelBox) -> HostArray:
+        if model_box.position in self._fresh:
+            # The stored rows are written over the fresh ones, which leaves those that are new.
+            values = aligned(shape_of(model_box.box), model_box.dtype)
+            with ArrayData(self._fresh[model_box.position]).open() as read:
+                read(model_box.box, values)
+            return values
         # No copy writes to padding, so it must be zeros from the start.
         is_padded = model_box.index_in_use.listed in model_box.use.rule.padded
         if is_padded:

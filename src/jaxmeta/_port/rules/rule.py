@@ -12,6 +12,7 @@ from ..._meta.errors import MetaError, suggestions
 from ..._meta.shapes import as_int
 from ..._meta.value import changed_fields
 from .fitting import GivenSizes
+from .growth import grown_axes, with_new_rows_stored
 from .parsing import parse_pattern
 from .patterns import ELLIPSIS, AxisPattern, axes_in, for_lists
 from .soundness import require_sound
@@ -42,6 +43,8 @@ class Rule:
         offset: What is then added to them.
         optional: Whether the rule may match nothing, and is passed over if the file lacks its
             tensors.
+        grow: Whether the model's `_` is new rows, and not padding. `load` takes them from its
+            `init`, and `save` keeps them.
 
     Raises:
         MetaError: A name or the pattern is not valid, or the rule would lose data. The message
@@ -61,6 +64,7 @@ class Rule:
     scale: float = 1
     offset: float = 0
     optional: bool = False
+    grow: bool = False
     if TYPE_CHECKING:
         # At run time this is no field, so `dataclasses.fields` and `asdict` give only plain data.
         _parsed: "ParsedRule" = dataclasses.field(init=False)
@@ -75,11 +79,13 @@ class Rule:
         scale: float = 1,
         offset: float = 0,
         optional: bool = False,
+        grow: bool = False,
     ) -> None:
         if not isinstance(pattern, str | None):
             raise TypeError(f'a pattern is a str such as "o i -> i o", found {pattern!r}')
-        if not isinstance(optional, bool):
-            raise TypeError(f"optional is a bool, found {optional!r}")
+        for label, flag in (("optional", optional), ("grow", grow)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{label} is a bool, found {flag!r}")
         vars(self).update(
             stored=_as_names(stored, "stored"),
             model=_as_names(model, "model"),
@@ -88,6 +94,7 @@ class Rule:
             scale=_as_finite(scale, "scale"),
             offset=_as_finite(offset, "offset"),
             optional=optional,
+            grow=grow,
         )
         if self.scale == 0:
             raise MetaError("scale cannot be 0, as nothing could be saved back")
@@ -132,7 +139,8 @@ class ParsedRule:
         model: A template for each listed path.
         variables: The variables of those, by the sides that they are on.
         pattern: The pattern, with a tensor for each listed name.
-        padded: Which of the model's listed tensors have padding.
+        padded: Which of the model's listed tensors have a `_`.
+        grown_axes: With `grow`, each axis that gains rows, and the `_`s that are those rows.
     """
 
     def __init__(self, rule: Rule) -> None:
@@ -151,6 +159,18 @@ class ParsedRule:
         for listed, tensor in enumerate(self.pattern.model):
             if any(axis.is_padding for axis in axes_in(tensor.dims)):
                 self.padded.add(listed)
+        self.grown_axes = grown_axes(self.pattern, self.variables) if rule.grow else {}
+
+    @functools.cached_property
+    def as_saved(self) -> "ParsedRule":
+        """The rule between the model and a checkpoint that has the new rows too."""
+        if not self.grown_axes:
+            return self
+        text = with_new_rows_stored(self.pattern.text)
+        kept_axes = set(parse_pattern(text).axes()).difference(self.grown_axes)
+        kept_names = {axis.text for axis in kept_axes}
+        sizes = tuple((name, size) for name, size in self.rule.sizes or () if name in kept_names)
+        return dataclasses.replace(self.rule, pattern=text, sizes=sizes, grow=False)._parsed
 
     # Compiling is slow, and a name without placeholders is mostly looked up and never matched.
     @functools.cached_property
@@ -187,7 +207,9 @@ def _require_only_names(rule: Rule) -> None:
     if rule.stored is None and rule.model is None:
         raise MetaError("a rule needs a stored name or a model's path, and both are None")
     if changed_fields(rule).keys() - {"optional"}:
-        raise MetaError("a rule that leaves tensors out takes no pattern, sizes, scale or offset")
+        raise MetaError(
+            "a rule that leaves tensors out takes no pattern, sizes, scale or offset, and no grow"
+        )
 
 
 def _pattern_of(

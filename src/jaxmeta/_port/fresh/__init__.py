@@ -1,0 +1,1 @@
+"""`load(init=)`: the values that no checkpoint has, which are whole tensors or new rows."""

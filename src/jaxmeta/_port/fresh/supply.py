@@ -1,0 +1,80 @@
+"""What an `init` that is a tree or a function has for the model's tensors. Nothing is computed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+
+from ..._meta.arrays import Shaped, is_tensor
+from ..._meta.flat import FlatTree
+from ..._meta.spellings import other_spelling
+from ..._meta.tensor import TensorMeta
+from ..._meta.types import PyTree
+from ..in_memory import current_value
+from ..user_tree import flatten_arrays
+
+
+class Supply(NamedTuple):
+    """Tensors go by their positions in the model. One that `init` lacks is nowhere here.
+
+    Attributes:
+        metas: What `init` has for each tensor.
+        values: The arrays and numbers that exist already.
+        computed: The other arrays, which `compute` gives.
+        compute: A jitted function.
+    """
+
+    metas: Mapping[int, TensorMeta]
+    values: Mapping[int, Shaped | complex]
+    computed: frozenset[int] = frozenset()
+    compute: Callable[[], Mapping[int, jax.Array]] = dict
+
+
+def is_function(init: object) -> bool:
+    """A module of NNX or Equinox can be called too, and is a tree since it holds arrays."""
+    if isinstance(init, jax.tree_util.Partial):
+        return True
+    return callable(init) and not any(map(is_tensor, jax.tree.leaves(init)))
+
+
+def supply_of_tree(tree: PyTree, model: FlatTree, positions: Sequence[int]) -> Supply:
+    given = flatten_arrays(tree)
+    by_path = dict(zip(given.flat.paths, given.flat.metas, strict=True))
+    model_paths = set(model.paths)
+    metas = {}
+    values = {}
+    for position in positions:
+        path = model.paths[position]
+        if model.is_lone and given.flat.is_lone:
+            path = given.flat.paths[0]
+        elif path not in by_path and other_spelling(path) not in model_paths:
+            path = other_spelling(path)
+        if path in by_path:
+            metas[position] = by_path[path]
+        if path in given.values:
+            values[position] = current_value(given.values[path])
+    return Supply(metas, values)
+
+
+def supply_of_function(
+    function: Callable[[], PyTree], model: FlatTree, positions: Sequence[int]
+) -> Supply:
+    """Traces the function. `jit` keeps that trace for the programs that call `compute`."""
+    metas: dict[int, TensorMeta] = {}
+    constants: dict[int, Shaped | complex] = {}
+
+    @jax.jit
+    def init() -> dict[int, jax.Array]:
+        supply = supply_of_tree(function(), model, positions)
+        metas.update(supply.metas)
+        tracers: dict[int, jax.Array] = {}
+        for position, value in supply.values.items():
+            if isinstance(value, jax.Array) and isinstance(value, jax.core.Tracer):
+                tracers[position] = value
+            else:
+                constants[position] = value
+        return tracers
+
+    with jax.disable_jit(False):
+        computed = frozenset(init.eval_shape())
+    return Supply(metas, constants, computed, init)
