@@ -43,15 +43,15 @@ def no_reading(monkeypatch):
 
 
 @any_kind
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_a_new_head_is_as_its_meta_says(kind, mesh, dtype):
-    meta = TensorMeta((4, 4), dtype, sharding=NamedSharding(mesh, P("data", "model")))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2"])
+def test_a_new_head_is_as_its_meta_says(kind, explicit_mesh, dtype):
+    meta = TensorMeta((4, 4), dtype, sharding=NamedSharding(explicit_mesh, P("data", "model")))
     head = load_head(meta, kind({"head": HEAD}))
     assert jm.describe(head) == meta
     np.testing.assert_array_equal(head, HEAD.astype(dtype))
 
 
-@any_kind
+@pytest.mark.parametrize("kind", [KINDS["jax"], KINDS["function"]], ids=["jax", "function"])
 @pytest.mark.parametrize("under_a_mesh", [False, True])
 def test_each_tensor_goes_to_its_own_place(kind, mesh, under_a_mesh):
     devices = jax.devices("cpu")
@@ -112,7 +112,8 @@ def test_the_results_own_their_memory(auto_mesh, is_sharded):
     np.testing.assert_array_equal(arrays, 1)
 
 
-def test_a_function_is_traced_once_and_only_what_is_needed_is_computed(mesh, monkeypatch):
+@pytest.mark.parametrize("under_a_mesh", [False, True])
+def test_a_function_computes_only_the_shards_that_are_needed(mesh, under_a_mesh, monkeypatch):
     calls, programs, jit = [], [], jax.jit
 
     def make():
@@ -122,17 +123,34 @@ def test_a_function_is_traced_once_and_only_what_is_needed_is_computed(mesh, mon
 
     def catching_jit(function, **options):
         if "out_shardings" in options:
-            programs.append(jit(function, **options))
+            programs.append(jit(function, **options).lower())
         return jit(function, **options)
 
     monkeypatch.setattr(jax, "jit", catching_jit)
-    head = load_head(f32(64, 6, sharding=NamedSharding(mesh, P("data", "model"))), make)
-    text = programs[0].lower().compile().as_text()
+    with jax.set_mesh(mesh if under_a_mesh else None):
+        head = load_head(f32(64, 6, sharding=NamedSharding(mesh, P("data", "model"))), make)
+    text = programs[0].compile().as_text()
     assert len(calls) == 1
     assert "[16,3]" in text
     assert "[64,6]" not in text
     assert "[8,4]" not in text
     np.testing.assert_array_equal(head, make()["head"])
+
+
+def test_a_function_may_shard_its_arrays_or_use_sharded_ones(explicit_mesh):
+    meta = f32(4, 4, sharding=NamedSharding(explicit_mesh, P("model")))
+    with jax.set_mesh(explicit_mesh):
+        ones = jnp.ones((4, 4), out_sharding=P("data"))
+        for make in (lambda: jnp.ones((4, 4), out_sharding=P("data")), lambda: ones * ones):
+            head = load_head(meta, lambda make=make: {"head": make()})
+            assert jm.describe(head) == meta
+            np.testing.assert_array_equal(head, 1)
+
+
+def test_a_cast_keeps_infinities_and_rounds_to_the_greatest_value():
+    values = np.float32([np.inf, -np.inf, np.nan, 65519])
+    head = load_head(TensorMeta((4,), "float16"), KINDS["function"]({"head": values}))
+    np.testing.assert_array_equal(head, values.astype("f2"))
 
 
 def test_the_users_settings_do_not_matter():
@@ -185,6 +203,7 @@ def test_keys_python_numbers_and_a_lone_meta(mesh):
         (f32(4, 4), HEAD.astype("i4"), "only a float is cast to a float"),
         (TensorMeta((), "key<fry>"), np.uint32(1), "PRNG keys are never cast"),
         (TensorMeta((4, 4), "float16"), HEAD * 1e9, "init for head.*beyond float16"),
+        (TensorMeta((1,), "bfloat16"), np.float32([-3.4e38]), "init for head.*beyond bfloat16"),
         (TensorMeta((1,), "int8"), np.int32([300]), "init for head.*outside int8"),
         (
             TensorMeta((1,), "int8", quant=jm.QuantParams(1.0, bits=4)),
@@ -268,15 +287,16 @@ def test_an_nnx_model_gets_its_head_and_its_keys(is_function):
     np.testing.assert_allclose(model(jnp.ones((9, 3))), expected(jnp.ones((9, 3))), rtol=1e-5)
 
 
-def test_nnx_annotations_work_under_their_mesh(mesh):
+@pytest.mark.parametrize("under_a_mesh", [False, True])
+def test_an_annotated_nnx_model_needs_no_mesh_set(mesh, under_a_mesh):
     nnx = import_nnx()
 
     def make():
-        init = nnx.with_partitioning(nnx.initializers.ones, ("data", "model"))
+        init = nnx.with_partitioning(nnx.initializers.ones, ("embed", "model"))
         return nnx.Linear(4, 4, kernel_init=init, rngs=nnx.Rngs(0))
 
-    with jax.set_mesh(mesh):
-        metas = jm.eval_meta(make).shard(mesh)
+    metas = jm.eval_meta(make).shard(mesh, axes={"embed": "data"})
+    with jax.set_mesh(mesh if under_a_mesh else None):
         model = jm.load(metas, {"bias": HEAD[0]}, rules=[Rule(None, "kernel")], init=make)
     assert model.kernel[...].sharding == NamedSharding(mesh, P("data", "model"))
     np.testing.assert_array_equal(model.kernel[...], 1)

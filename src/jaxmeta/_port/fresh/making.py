@@ -48,8 +48,7 @@ def _filled(plan: FreshPlan, targets: Mapping[int, Target]) -> dict[int, BuiltAr
 def _supplied(
     plan: FreshPlan, supply: Supply, targets: Mapping[int, Target]
 ) -> dict[int, LibraryArray]:
-    to_compute = {position: targets[position] for position in sorted(supply.computed)}
-    values = {**supply.values, **compute_arrays(supply.compute, to_compute)}
+    values = {**supply.values, **compute_arrays(supply, targets, plan.paths)}
     arrays: dict[int, LibraryArray] = {}
     # Processes do this part together, so it comes before the checks, which one may fail alone.
     for position, target in targets.items():

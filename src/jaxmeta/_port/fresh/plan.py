@@ -149,7 +149,9 @@ def _require_fit(
     for position, meta in wanted.items():
         path = model.flat.paths[position]
         if position not in supply.metas:
-            faults.append(ExplainedMismatch(Mismatch(path, "missing", meta, None), ""))
+            mismatch = Mismatch(path, "missing", meta, None)
+            note = "init must be, or return, a tree that has an array at this path"
+            faults.append(ExplainedMismatch(mismatch, contrast(mismatch, note)))
             continue
         found = supply.metas[position]
         with locating(path):

@@ -1,9 +1,12 @@
 """What an `init` that is a tree or a function has for the model's tensors. Nothing is computed."""
 
+import contextlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+from jax.sharding import AxisType, Mesh
 
 from ..._meta.arrays import Shaped, is_tensor
 from ..._meta.flat import FlatTree
@@ -22,12 +25,14 @@ class Supply(NamedTuple):
         values: The arrays and numbers that exist already.
         computed: The other arrays, which `compute` gives.
         compute: A jitted function.
+        mesh: The mesh to call it under.
     """
 
     metas: Mapping[int, TensorMeta]
     values: Mapping[int, Shaped | complex]
     computed: frozenset[int] = frozenset()
     compute: Callable[[], Mapping[int, jax.Array]] = dict
+    mesh: Mesh | None = None
 
 
 def is_function(init: object) -> bool:
@@ -60,12 +65,28 @@ def supply_of_function(
     function: Callable[[], PyTree], model: FlatTree, positions: Sequence[int]
 ) -> Supply:
     """Traces the function. `jit` keeps that trace for the programs that call `compute`."""
+    current = jax.sharding.get_mesh()
+    if current.empty:
+        return _traced(function, model, positions, None)
+    if current.explicit_axes:
+        # On Explicit axes, every device would compute all of an array that the function does not
+        # shard itself. One that does shard its arrays fails on Auto axes, and gets the real mesh.
+        auto = Mesh(current.devices, current.axis_names, (AxisType.Auto,) * current.devices.ndim)
+        with contextlib.suppress(Exception):
+            return _traced(function, model, positions, auto)
+    return _traced(function, model, positions, current)
+
+
+def _traced(
+    function: Callable[[], PyTree], model: FlatTree, positions: Sequence[int], mesh: Mesh | None
+) -> Supply:
     metas: dict[int, TensorMeta] = {}
     constants: dict[int, Shaped | complex] = {}
 
     @jax.jit
     def init() -> dict[int, jax.Array]:
-        supply = supply_of_tree(function(), model, positions)
+        with _without_nnx_sharding():
+            supply = supply_of_tree(function(), model, positions)
         metas.update(supply.metas)
         tracers: dict[int, jax.Array] = {}
         for position, value in supply.values.items():
@@ -75,6 +96,12 @@ def supply_of_function(
                 constants[position] = value
         return tracers
 
-    with jax.disable_jit(False):
+    with jax.set_mesh(mesh), jax.disable_jit(False):
         computed = frozenset(init.eval_shape())
-    return Supply(metas, constants, computed, init)
+    return Supply(metas, constants, computed, init, mesh)
+
+
+def _without_nnx_sharding() -> contextlib.AbstractContextManager[object]:
+    """NNX would shard by its annotations, which needs a mesh. The metas say where arrays go."""
+    use_eager_sharding = getattr(sys.modules.get("flax.nnx"), "use_eager_sharding", None)
+    return use_eager_sharding(False) if use_eager_sharding else contextlib.nullcontext()
