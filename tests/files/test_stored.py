@@ -5,6 +5,8 @@ import itertools
 import json
 import os
 import struct
+import time
+import types
 
 import numpy as np
 import pytest
@@ -92,3 +94,47 @@ def test_a_bool_that_is_neither_0_nor_1_is_refused(tmp_path):
     np.save(tmp_path / "x.npy", np.uint8([0, 1, 2]).view(bool))
     with pytest.raises(jm.ReadError, match="x.npy: .*bool"):
         read_part(tmp_path / "x.npy", "", ((0, 3),))
+
+
+@pytest.fixture
+def opened(tmp_path):
+    """The path of a file whose header has been read, and a function that reads its values."""
+    path = tmp_path / "x.npy"
+    np.save(path, np.ones(4))
+    time.sleep(0.03)  # The file system's clock must tick.
+    (entry,) = open_path(path).tensors
+
+    def read_values():
+        out = np.empty(4)
+        with entry.data.open() as read:
+            read(((0, 4),), out)
+        return out.tolist()
+
+    return path, read_values
+
+
+@pytest.mark.parametrize("name", ["x.npy", "other.npy"])
+def test_a_file_that_is_replaced_with_the_same_size_and_time_is_refused(opened, name):
+    path, read_values = opened
+    before = path.stat()
+    np.save(path.with_name(name), np.zeros(4))
+    os.utime(path.with_name(name), ns=(before.st_atime_ns, before.st_mtime_ns))
+    path.with_name(name).replace(path)
+    with pytest.raises(jm.ReadError, match="x.npy: it changed"):
+        read_values()
+
+
+@pytest.mark.parametrize("change", [lambda x: x.chmod(0o400), lambda x: os.link(x, f"{x}.twin")])
+def test_a_new_mode_or_link_is_no_change(opened, change):
+    path, read_values = opened
+    change(path)
+    assert read_values() == [1] * 4
+
+
+def test_a_mount_may_give_a_file_another_number(opened, monkeypatch):
+    path, read_values = opened
+    status = path.stat()
+    fields = {name: getattr(status, name) for name in dir(status) if name.startswith("st_")}
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", lambda _: types.SimpleNamespace(**fields | {"st_ino": 1}))
+        assert read_values() == [1] * 4

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -17,6 +18,8 @@ from .errors import reading
 from .source import RANDOM, Access
 
 _LFS_POINTER = b"version https://git-lfs"
+# Linux gives one time to all the files that are written within a tick of its clock.
+_TICK_NANOSECONDS = 20_000_000
 
 
 class ByteStream(Protocol):
@@ -55,9 +58,12 @@ class LocalFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._seen = self.path.stat()
-        if not stat.S_ISREG(self._seen.st_mode):
+        if not stat.S_ISREG(self.path.stat().st_mode):
             raise ReadError("it is not a regular file")
+        # NFS asks its server afresh only when a file is opened.
+        with io.FileIO(self.path) as stream:
+            self._seen = os.fstat(stream.fileno())
+        self._was_just_written = abs(time.time_ns() - self._seen.st_ctime_ns) < _TICK_NANOSECONDS
         self.size = self._seen.st_size
 
     def read_range(self, offset: int, count: int) -> bytes:
@@ -73,10 +79,26 @@ class LocalFile:
             self.require_unchanged(os.fstat(stream.fileno()))
 
     def require_unchanged(self, now: os.stat_result) -> None:
-        if (now.st_size, now.st_mtime_ns) != (self._seen.st_size, self._seen.st_mtime_ns):
+        if self._has_changed(now):
             with reading(self.path):
                 how = "shrank" if now.st_size < self._seen.st_size else "changed"
                 raise ReadError(f"it {how} while it was being read")
+
+    def _has_changed(self, now: os.stat_result) -> bool:
+        """A copy may keep the size and the time of modification. Nobody can set the `ctime`."""
+        seen = self._seen
+        if (now.st_size, now.st_mtime_ns) != (seen.st_size, seen.st_mtime_ns):
+            return True
+        has_new_ctime = now.st_ctime_ns != seen.st_ctime_ns
+        if now.st_ino != seen.st_ino:
+            # gcsfuse and sshfs may give a new number to a file that they had forgotten.
+            return has_new_ctime or self._was_just_written
+        # A new mode, owner or link moves the `ctime` too, and leaves the content.
+        return has_new_ctime and _attributes_in(now) == _attributes_in(seen)
+
+
+def _attributes_in(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
 
 
 def require_path(path: object) -> None:
