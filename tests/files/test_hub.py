@@ -1,7 +1,6 @@
 """Loading through the real huggingface_hub, from a hub that is served here."""
 
-import hashlib
-import http.server
+import functools
 import json
 import re
 import threading
@@ -10,12 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers.servers import COMMIT, Reply, models_in, serving
 
 import jaxmeta as jm
-from jaxmeta._files.places.hub import _HubFile
+from jaxmeta._files.opening import open_path
+from jaxmeta._files.places import retries
+from jaxmeta._files.places.blocks import BlockCache
+from jaxmeta._files.places.hub_file import HubFile
 
-pytest.importorskip("huggingface_hub")
-COMMIT = "1" * 40
+huggingface_hub = pytest.importorskip("huggingface_hub")
+constants = pytest.importorskip("huggingface_hub.constants")
 STORED = {name: np.full((64, 1024), index, "f4") for index, name in enumerate("ab")}
 LOAD = """
 import json, sys, numpy as np, jaxmeta as jm
@@ -32,68 +35,20 @@ A, B = ({name: STORED[name].shape} for name in "ab")
 
 @pytest.fixture
 def hub(tmp_path):
-    """A server of the models in a folder, which notes each file that is fetched whole."""
+    """A server of the models in a folder."""
     jm.save(STORED, tmp_path / "org/sharded", max_file_bytes=1)
     jm.save(STORED, tmp_path / "org/single")
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            listing = re.fullmatch(r"/api/models/(\w+/\w+)(?:/revision/([^?]+))?\??", self.path)
-            parts = listing or re.fullmatch(r"/(\w+/\w+)/resolve/([^/]+)/(.+)", self.path)
-            if not parts or (listing and parts[1] == "org/mirrored"):
-                return self.refuse(404, "EntryNotFound")
-            if parts[1] == "org/gated":
-                return self.refuse(403, "GatedRepo")
-            if not (file := tmp_path / parts[1]).exists():
-                return self.refuse(401, "RepoNotFound")
-            if parts[2] not in (None, "main", COMMIT, "refs%2Fpr%2F1"):
-                return self.refuse(404, "RevisionNotFound")
-            commit = COMMIT
-            if server.downloads and parts[2] == "main" and (tmp_path / "pushed").exists():
-                # Someone pushes to the branch right after the first download.
-                file, commit = tmp_path / "pushed", "2" * 40
-            if listing:
-                files = [
-                    {"rfilename": str(x.relative_to(file))} for x in file.rglob("*") if x.is_file()
-                ]
-                content = json.dumps({"id": parts[1], "sha": commit, "siblings": files}).encode()
-            elif (file := file / parts[3]).exists():
-                content = file.read_bytes()
-            else:
-                return self.refuse(404, "EntryNotFound")
-            asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-            self.send_response(206 if asked else 200)
-            self.send_header("ETag", hashlib.sha256(content).hexdigest())
-            self.send_header("X-Repo-Commit", commit)
-            if asked:
-                start, size = int(asked[1]), len(content)
-                content = content[start : int(asked[2]) + 1]
-                last = start + len(content) - 1
-                self.send_header("Content-Range", f"bytes {start}-{last}/{size}")
-            self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(content)
-                if not asked and file.suffix == ".safetensors":
-                    server.downloads.append(file.name)
-            return None
-
-        do_GET = do_HEAD
-
-        def refuse(self, status, code):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.downloads = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with serving(models_in(tmp_path)) as server:
         yield server
-        server.shutdown()
+
+
+def is_download(request):
+    return request.method == "GET" and not request.span and request.path.endswith(".safetensors")
+
+
+def downloads_from(hub):
+    return [request.path.rpartition("/")[2] for request in hub.requests if is_download(request)]
 
 
 @pytest.fixture
@@ -121,7 +76,7 @@ def test_only_the_shards_that_are_needed_are_fetched_and_then_load_offline(hub, 
         "1.0",
         "0.0 1.0",
     ]
-    assert hub.downloads == ["model-00002-of-00002.safetensors", "model.safetensors"]
+    assert downloads_from(hub) == ["model-00002-of-00002.safetensors", "model.safetensors"]
     calls = (
         (sharded, B),
         (str(Path(single)), B),
@@ -186,9 +141,119 @@ def test_a_download_of_the_same_size_with_another_header_is_refused(tmp_path):
     old = (tmp_path / "old.safetensors").read_bytes()
     assert len(old) == (tmp_path / "new.safetensors").stat().st_size
     revision = types.SimpleNamespace(
-        request_start=lambda _, count: (old[:count], len(old)),
+        request_range=lambda _, start, stop: (old[start:stop], len(old)),
         download=lambda _: tmp_path / "new.safetensors",
     )
-    file = _HubFile(revision, "model.safetensors", "hf://org/model/model.safetensors")
+    file = HubFile(revision, "model.safetensors", "hf://org/model", BlockCache(1024))
     with pytest.raises(jm.ReadError, match="changed on the hub"), file.open():
         pass
+
+
+@pytest.fixture
+def near_hub(hub, tmp_path, monkeypatch):
+    """The hub, for this process. The library has read its variables already."""
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        "HF_HUB_CACHE": str(tmp_path / "cache/hub"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_ETAG_TIMEOUT": 2,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(hub.url).model_info)
+    assets = functools.partial(huggingface_hub.cached_assets_path, assets_dir=tmp_path / "assets")
+    monkeypatch.setattr(huggingface_hub, "cached_assets_path", assets)
+    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0)
+    assert huggingface_hub.hf_hub_url("org/model", "file").startswith(hub.url)
+    return hub
+
+
+def assert_loads(address, stored=STORED, **options):
+    loaded = jm.load(stored, address, xp=np, **options)
+    assert all(np.array_equal(loaded[key], stored[key]) for key in stored)
+
+
+def test_a_cached_model_loads_while_the_hub_is_busy_or_stalls(near_hub, monkeypatch):
+    assert_loads("hf://org/sharded")
+    for is_spared in (lambda path: False, lambda path: path.startswith("/api")):
+        near_hub.fault = lambda request, _, f=is_spared: not f(request.path) and Reply(429, {})
+        near_hub.requests.clear()
+        assert_loads("hf://org/sharded")
+        assert len(near_hub.requests) == 1
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    over, answered = threading.Event(), []
+    near_hub.fault = lambda *_: answered.append(over.wait(20))
+    assert_loads("hf://org/sharded")
+    assert not answered
+    over.set()
+
+
+def test_a_cached_commit_takes_no_request(near_hub, tmp_path):
+    np.savez(tmp_path / "org/sharded/other.npz", **STORED)
+    assert_loads("hf://org/sharded/other.npz")
+    huggingface_hub.hf_hub_download("org/single", "model.safetensors")
+    near_hub.requests.clear()
+    assert_loads(f"hf://org/sharded@{COMMIT}/other.npz")
+    assert_loads(f"hf://org/single@{COMMIT}")
+    assert not near_hub.requests
+
+
+def test_shards_download_side_by_side_from_a_hub_that_is_busy_at_first(near_hub, tmp_path):
+    stored = {f"w{index}": np.full(4, index, "f4") for index in range(6)}
+    jm.save(stored, tmp_path / "org/six", max_file_bytes=1)
+    together, seen = threading.Barrier(6, timeout=20), set()
+
+    def fault(request, reply):
+        if is_download(request):
+            together.wait()
+        elif request.method == "GET" and "index" not in request.path and request not in seen:
+            seen.add(request)
+            return Reply(503, {})
+        return reply
+
+    near_hub.fault = fault
+    assert_loads("hf://org/six", stored)
+    assert len(downloads_from(near_hub)) == 6
+
+
+def test_settings_download_nothing_and_take_no_request_once_cached(near_hub, tmp_path):
+    stored = {"a": STORED["a"]} | {f"s{index}": np.uint8([index]) for index in range(100)}
+    jm.save(stored, tmp_path / "org/settings")
+    for most_requests in (3, 1):
+        near_hub.requests.clear()
+        for tensor in open_path("hf://org/settings").tensors:
+            if tensor.key != "a":
+                assert tensor.data.peek() == stored[tensor.key]
+        assert len(near_hub.requests) <= most_requests
+        assert not downloads_from(near_hub)
+        assert_loads("hf://org/settings", stored)
+
+
+def test_another_range_from_the_hub_is_refused(near_hub):
+    marked = {"Content-Range": "bytes 8-65543/600000"}
+    near_hub.fault = lambda request, reply: request.span and reply._replace(headers=marked)
+    with pytest.raises(jm.ReadError, match="another range"):
+        jm.read("hf://org/single")
+
+
+@pytest.mark.parametrize("name", ["listed", "mirrored"])
+def test_what_loaded_online_loads_offline(near_hub, tmp_path, monkeypatch, name):
+    base, adapter = tmp_path / "org" / name, tmp_path / f"org/{name}_lora"
+    jm.save({"q.weight": np.ones((2, 2), "f4")}, base)
+    stale = {"weight_map": {"q.weight": "gone.safetensors"}}
+    (base / "model.safetensors.index.json").write_text(json.dumps(stale))
+    shapes = {"A": (1, 2), "B": (2, 1)}
+    factors = {f"base_model.model.q.lora_{x}.weight": np.ones(shapes[x], "f4") for x in shapes}
+    jm.save(factors, adapter / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 2, "target_modules": ["q"]}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    merged = {"q.weight": np.full((2, 2), 3, "f4")}
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        near_hub.requests.clear()
+        assert_loads(f"hf://org/{name}", merged, decode=True, adapter=f"hf://org/{name}_lora")
+    assert not near_hub.requests

@@ -1,16 +1,20 @@
+import gc
 import json
 import shutil
+import tempfile
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers.models import LIBRARIES, train_state
+from helpers.servers import files_in, serving
 from jax import NamedSharding, P
 
 import jaxmeta as jm
 from jaxmeta import TensorMeta
 from jaxmeta._files.opening import open_path
+from jaxmeta._files.places.store import Store
 
 ocp = pytest.importorskip("orbax.checkpoint")
 
@@ -272,3 +276,81 @@ def test_an_arrays_chunks_may_be_read_in_any_order(tmp_path, auto_mesh):
             out = np.empty(2, "int32")
             read(((start, start + 2),), out)
             np.testing.assert_array_equal(out, values[start : start + 2])
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """A folder that fsspec knows as `made-up://bucket`."""
+    fsspec = pytest.importorskip("fsspec")
+    from fsspec.implementations.dirfs import DirFileSystem
+
+    class MadeUp(DirFileSystem):
+        protocol = "made-up"
+
+        def __init__(self):
+            super().__init__(str(tmp_path), fsspec.filesystem("file"))
+
+    fsspec.register_implementation("made-up", MadeUp, clobber=True)
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    return tmp_path / "bucket"
+
+
+@pytest.mark.parametrize(
+    ("driver", "use_ocdbt"), [(None, True), (None, False), ("http", True), ("file", False)]
+)
+def test_a_checkpoint_in_a_store(bucket, tmp_path, auto_mesh, monkeypatch, driver, use_ocdbt):
+    values = np.random.default_rng(0).normal(size=(64, 256)).astype("float32")
+    state = {"w": jax.device_put(values, NamedSharding(auto_mesh, P("data"))), "step": 3}
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=use_ocdbt)
+    ocp.Checkpointer(handler).save(bucket / "run/7/params", state)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with serving(files_in(tmp_path)) as server:
+        # These stand for TensorStore's drivers for Google's and Amazon's stores.
+        specs = {
+            "http": lambda _, path: {"driver": "http", "base_url": server.url, "path": f"/{path}/"},
+            "file": lambda _, path: {"driver": "file", "path": f"{tmp_path}/{path}/"},
+        }
+        if driver is not None:
+            monkeypatch.setattr(Store, "kvstore_spec", specs[driver])
+        for name in ("run", "run/7", "run/7/params/"):
+            assert jm.read(f"made-up://bucket/{name}") == jm.read(bucket / name)
+        loaded = jm.load(state, "made-up://bucket/run")
+        assert bool(server.requests) == (driver == "http")
+    assert np.array_equal(loaded["w"], values)
+    assert loaded["step"] == 3
+    gc.collect()
+    assert not list((tmp_path / "temporary").glob("*-jaxmeta"))
+
+
+@pytest.mark.parametrize("protocols", [("gs", "gcs"), ("s3", "s3a")])
+def test_tensorstore_is_told_the_bucket_and_the_folder(protocols, monkeypatch):
+    fsspec, tensorstore = map(pytest.importorskip, ("fsspec", "tensorstore"))
+    for name in ("TENSORSTORE_GCS_BACKEND", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.delenv(name, raising=False)
+    kind = type("Mock", (fsspec.AbstractFileSystem,), {"protocol": protocols})
+    # A spec is only parsed, and opens no connection.
+    spec = tensorstore.KvStore.Spec(Store(kind()).kvstore_spec("bucket/my run/7"))
+    assert spec.url == f"{protocols[0]}://bucket/my%20run/7/"
+    if "s3" in protocols:
+        found = Store(kind(endpoint_url="http://127.0.0.1:9")).kvstore_spec("bucket/run")
+        assert tensorstore.KvStore.Spec(found).to_json()["endpoint"] == "http://127.0.0.1:9"
+
+
+@pytest.mark.skipif(not hasattr(ocp.options, "AtomicityOptions"), reason="Orbax is too old")
+@pytest.mark.parametrize("mode", ["COMMIT_FILE", "ATOMIC_RENAME"])
+def test_a_step_in_progress_is_passed_over_as_orbax_does(bucket, mode):
+    atomicity = ocp.options.AtomicityOptions(ocp.options.AtomicityMode[mode])
+    options = ocp.CheckpointManagerOptions(atomicity_options=atomicity)
+    with ocp.CheckpointManager(bucket, options=options) as manager:
+        for step in (1, 2):
+            manager.save(step, args=ocp.args.StandardSave({"w": np.ones(step)}))
+        manager.wait_until_finished()
+        # The saving is undone, from its last file to its first.
+        in_place = ["commit_success.txt", "default/_METADATA", "_CHECKPOINT_METADATA", "default"]
+        for name in in_place if mode == "COMMIT_FILE" else in_place[:1]:
+            path = bucket / "2" / name
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            manager.reload()
+            assert jm.read(bucket)["w"].size == manager.latest_step()
+            assert jm.read("made-up://bucket")["w"].size == 1

@@ -1,13 +1,19 @@
 """fsspec's URLs: its memory file system, and a server that is run here."""
 
-import http.server
-import re
+import os
+import tarfile
 import threading
+import time
+import traceback
+import types
 
 import numpy as np
 import pytest
+from helpers.servers import Reply, files_in, serving
 
 import jaxmeta as jm
+from jaxmeta._files.opening import open_path
+from jaxmeta._files.places import blocks, retries
 
 fsspec = pytest.importorskip("fsspec")
 
@@ -98,78 +104,159 @@ def test_a_store_that_needs_another_package_says_so(monkeypatch):
 def server(folder, monkeypatch):
     pytest.importorskip("aiohttp")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            content, status = (folder / self.path[1:]).read_bytes(), 200
-            if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                start, stop = int(asked[1]), int(asked[2]) + 1
-                status, content = 206, content[start:stop]
-                if stop - start > 1000:
-                    status, content = served.fault(content)
-                served.sent.append(len(content))
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(content)))
-            self.send_header("ETag", served.version)
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(content)
-
-        do_GET = do_HEAD
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
-        served.sent, served.version, served.fault = [], "1", lambda content: (206, content)
-        served.url = f"http://127.0.0.1:{served.server_port}/model.safetensors.index.json"
-        served.handle_error = lambda *_: None
-        threading.Thread(target=served.serve_forever, args=[0.01], daemon=True).start()
+    with serving(files_in(folder.parent)) as served:
+        served.index = f"{served.url}/model/model.safetensors.index.json"
         yield served
-        served.shutdown()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The pauses between retries, which take no time."""
+    asked = []
+    monkeypatch.setattr(retries, "time", types.SimpleNamespace(sleep=asked.append, time=time.time))
+    return asked
+
+
+def is_for_values(request):
+    return request.span is not None and request.span[1] - request.span[0] > 2**18
 
 
 def test_only_the_ranges_that_are_needed_are_fetched_side_by_side(server):
-    assert list(jm.read(server.url)) == list(STORED)
-    assert 0 < sum(server.sent) < 1000
+    assert list(jm.read(server.index)) == list(STORED)
+    assert all(request.span[1] <= 2**18 for request in server.requests)
     both = threading.Barrier(2, timeout=20)
-    server.fault = lambda content: (both.wait(), (206, content))[1]
-    assert_loads(server.url)
-    assert sum(server.sent) < jm.describe(STORED).nbytes + 2000
+    server.fault = lambda request, reply: is_for_values(request) and (both.wait(), reply)[1]
+    assert_loads(server.index)
+    assert len(list(filter(is_for_values, server.requests))) == 2
+
+
+def moved(reply, start, count):
+    size = reply.headers["Content-Range"].rpartition("/")[2]
+    marked = {"Content-Range": f"bytes {start}-{start + count - 1}/{size}"}
+    return Reply(206, reply.headers | marked, reply.body[:count])
 
 
 def test_a_short_read_is_continued(server):
-    server.fault = lambda content: (206, content[:100_001])
-    assert_loads(server.url)
+    server.fault = lambda request, reply: (
+        len(reply.body) > 100_001 and moved(reply, request.span[0], 100_001)
+    )
+    assert_loads(server.index)
 
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (lambda _, content: (503, b""), "a request failed"),
-        (lambda _, content: (206, b""), "shrank"),
-        (lambda _, content: (200, bytes(8) + content), "more than the range"),
-        (lambda server, content: (setattr(server, "version", "2") or 206, content), "changed"),
+        (lambda reply: Reply(503, {}), "answered 503"),
+        (lambda reply: Reply(429, {"Retry-After": "3600"}), "a wait of 3,600 s"),
+        (lambda reply: Reply(200, {}, b"<html>Please sign in</html>"), "not with that range"),
+        (lambda reply: Reply(200, {}, reply.body), "not with that range"),
+        (lambda reply: moved(reply, 1, len(reply.body)), "another range"),
+        (lambda reply: reply._replace(body=reply.body[8:]), "another range"),
+        (lambda reply: reply._replace(body=bytes(8) + reply.body), "another range"),
+        (lambda reply: reply._replace(headers=reply.headers | {"ETag": "2"}), "changed"),
     ],
 )
-def test_a_failed_request_is_an_error(server, fault, cause):
-    server.fault = lambda content: fault(server, content)
+def test_a_wrong_answer_is_an_error(server, waits, fault, cause):
+    server.fault = lambda request, reply: is_for_values(request) and fault(reply)
     with pytest.raises(jm.ReadError, match=f"of-00002.safetensors: .*{cause}"):
-        jm.load(STORED, server.url)
+        jm.load(STORED, server.index)
+    assert len(waits) <= 2 * 4
 
 
-def test_orbax_is_read_by_the_paths_that_it_has_for_object_stores(tmp_path, monkeypatch):
-    ocp = pytest.importorskip("orbax.checkpoint")
-    epath = pytest.importorskip("etils.epath")
-    with ocp.CheckpointManager(tmp_path) as manager:
-        manager.save(
-            3, args=ocp.args.StandardSave({key: np.asarray(x) for key, x in STORED.items()})
+def test_a_change_is_seen_by_last_modified_alone(server, folder):
+    tensor = open_path(server.index).tensors[0]
+    os.utime(folder / "model-00001-of-00002.safetensors", (0, 0))
+    with pytest.raises(jm.ReadError, match="changed"), tensor.open() as read:
+        read(((0, 64), (0, 2048)), np.empty((64, 2048), "f4"))
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [Reply(429, {"Retry-After": "7"}), Reply(503, {}), Reply(206, {"Content-Length": 9}, b"")],
+)
+@pytest.mark.parametrize("name", ["model", "model/model.safetensors.index.json"])
+def test_any_request_may_fail_once(server, waits, refusal, name):
+    seen = set()
+
+    def fail_once(request, reply):
+        is_new = request not in seen
+        seen.add(request)
+        return is_new and refusal
+
+    server.fault = fail_once
+    if refusal.status == 206:
+        server.fault = lambda request, reply: request.span and fail_once(request, reply)
+    assert_loads(f"{server.url}/{name}")
+    assert min(waits) >= int(refusal.headers.get("Retry-After", 0))
+
+
+@pytest.mark.parametrize("name", ["model", "model/model.safetensors.index.json"])
+def test_a_query_goes_with_each_request_and_into_no_error(server, folder, name):
+    query = "Credential=a%2Fb/c&Signature=SECRET%3D"
+    url = f"{server.url}/{name}?{query}"
+    server.fault = lambda request, _: (request[::2] != ("GET", query)) and Reply(403, {})
+    assert_loads(url)
+    server.fault = lambda request, _: Reply(302, {"Location": f"{request.path}?{query}"})
+    with pytest.raises(jm.ReadError, match="TooManyRedirects") as caught:
+        jm.read(url)
+    assert "SECRET" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_server_that_lists_no_folder_gives_the_model_and_its_config(server, folder):
+    (folder / "config.json").write_text("{}")
+    server.fault = lambda request, _: request.span is None and Reply(403, {})
+    for url in (server.index, f"{server.url}/model"):
+        source = open_path(url)
+        assert [source.read_beside(x) for x in ("config.json", "other.json")] == [b"{}", None]
+        assert_loads(url)
+
+
+SMALL = {f"t{index}": np.full(60, index, "f4") for index in range(200)}
+
+
+def test_small_tensors_share_their_requests(server, in_memory, tmp_path, monkeypatch):
+    jm.save(SMALL, tmp_path / "small")
+    in_memory.put(str(tmp_path / "small"), "/model/small", recursive=True)
+    calls = []
+    for name in ("ls", "info", "cat_file"):
+        call = getattr(type(in_memory), name)
+        monkeypatch.setattr(
+            type(in_memory), name, lambda *x, call=call, **y: (calls.append(x), call(*x, **y))[1]
         )
-    monkeypatch.setattr("jaxmeta._files.places.remote._ORBAX_SCHEMES", ("file://",))
-    monkeypatch.setattr(
-        epath, "Path", lambda url, make=epath.Path: make(str(url).removeprefix("file://"))
-    )
-    assert_loads(tmp_path.as_uri())
+    for url, made in (("memory://model/small", calls), (f"{server.url}/small", server.requests)):
+        loaded = jm.load(SMALL, url)
+        assert all(np.array_equal(loaded[key], SMALL[key]) for key in SMALL)
+        assert 0 < len(made) <= 10
+
+
+def test_the_cache_of_blocks_is_bounded(monkeypatch):
+    monkeypatch.setattr(blocks, "MAX_CACHE_BYTES", 8)
+    cache, content, fetched = blocks.BlockCache(4), bytes(range(14)), []
+
+    def fetch(start, stop):
+        fetched.append(start)
+        return content[start:stop]
+
+    for start, stop in ((1, 6), (0, 2), (9, 14), (3, 4)):
+        assert cache.read("file", start, stop, fetch) == content[start:stop]
+    assert fetched == [0, 4, 8, 12, 0]
+
+
+def test_threads_take_turns_at_a_store_that_has_one_stream(folder, tmp_path, monkeypatch):
+    with tarfile.open(tmp_path / "model.tar", "w") as archive:
+        archive.add(folder, "model")
+    kind, turn = fsspec.get_filesystem_class("tar"), threading.Lock()
+
+    def alone(store, path, cat_file=kind.cat_file, **ends):
+        assert turn.acquire(blocking=False)
+        time.sleep(0.02)
+        turn.release()
+        return cat_file(store, path, **ends)
+
+    monkeypatch.setattr(kind, "cat_file", alone)
+    with (tmp_path / "model.tar").open("rb") as stream:
+        monkeypatch.setitem(fsspec.config.conf, "tar", {"fo": stream})
+        assert_loads("tar://model")
 
 
 def test_a_change_is_seen_in_a_store_that_remembers_its_files(in_memory, monkeypatch):
@@ -180,7 +267,7 @@ def test_a_change_is_seen_in_a_store_that_remembers_its_files(in_memory, monkeyp
         return remembered.setdefault(path, info(store, path, **options) | {"ETag": len(reads) + 1})
 
     def overwritten(store, path, start=None, end=None):
-        if end - start > 1000:
+        if end - start > 2**18:
             reads.append(path)
         return cat_file(store, path, start, end)
 

@@ -14,6 +14,7 @@ from .formats.json.schema import MAX_LENGTH
 from .headers import read_model
 from .places.folder import Folder, OutOfReachError
 from .places.registry import locate
+from .places.web import without_query
 from .source import ReadOptions, Source
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -78,7 +79,7 @@ def _read_adapter(folder: Folder, name: str | None) -> Source:
 def _open(path: PathLike, read: Callable[[Folder, str | None], Source]) -> Source:
     require_path(path)
     address = os.fspath(path)
-    with reading(path):
+    with reading(without_query(address)):
         if "\0" in address:
             raise ReadError("a path cannot hold a null character")
         folder, name = locate(address)
@@ -87,7 +88,7 @@ def _open(path: PathLike, read: Callable[[Folder, str | None], Source]) -> Sourc
         except OutOfReachError as error:
             raise ReadError(str(error)) from None
     read_beside = functools.partial(_read_small_file, folder)
-    return dataclasses.replace(source, address=address, read_beside=read_beside)
+    return dataclasses.replace(source, address=without_query(address), read_beside=read_beside)
 
 
 def _read_small_file(folder: Folder, name: str) -> bytes | None:

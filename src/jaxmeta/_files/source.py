@@ -24,10 +24,12 @@ class Access(NamedTuple):
 
     `is_sequential`: opening it is costly, so one thread reads all its boxes, in order.
     `is_remote`: each read is a request, so reads are few and large, and many are made at once.
+    `downloads`: each brings one of its files to this machine, as opening it otherwise would.
     """
 
     is_sequential: bool = False
     is_remote: bool = False
+    downloads: frozenset[Callable[[], object]] = frozenset()
 
 
 RANDOM, SEQUENTIAL, REMOTE = Access(), Access(is_sequential=True), Access(is_remote=True)

@@ -60,6 +60,7 @@ class Computed(NamedTuple):
         return Access(
             is_sequential=any(access.is_sequential for access in accesses),
             is_remote=any(access.is_remote for access in accesses),
+            downloads=frozenset().union(*[access.downloads for access in accesses]),
         )
 
     @contextlib.contextmanager

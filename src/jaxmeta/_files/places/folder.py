@@ -10,6 +10,7 @@ from ..formats.orbax.paths import StorePath
 
 # Most models are files. Orbax's checkpoints and SavedModels are folders that hold one of these.
 MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "checkpoint", "saved_model.pb")
+MAX_DOWNLOADS = 8
 
 
 class OutOfReachError(Exception):

@@ -11,6 +11,7 @@ from ..._meta.dtypes import DType
 from ..._meta.host import HostArray
 from ..._meta.placement import Box, shape_of, volume
 from . import cutting
+from .downloads import download_files
 from .jobs import Job, jobs_in
 from .progress import ProgressBar
 from .schedule import ModelBox, Schedule, Wave
@@ -56,6 +57,8 @@ class Mover(Protocol[T_co]):
 
 
 def execute(schedule: Schedule, mover: Mover[T], progress: bool | None) -> T:
+    # The hub draws bars of its own, which are done before this one appears.
+    download_files(schedule)
     scratch = Scratch()
 
     def do(values: WaveValues, job: Job) -> None:

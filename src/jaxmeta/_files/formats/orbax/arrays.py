@@ -6,7 +6,11 @@ or values in one OCDBT database: a tree of keys that points into a few large dat
 
 import contextlib
 import functools
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...._meta.errors import MetaError, ReadError, import_extra
@@ -14,9 +18,10 @@ from ...._meta.host import HostArray
 from ...._meta.placement import Box
 from ...errors import reading
 from ...source import SEQUENTIAL, ReadBox
+from .outline import write_outline
+from .paths import StorePath, file_at
 
 if TYPE_CHECKING:
-    from etils import epath
     from tensorstore import KvStore, TensorStore
 
 OCDBT_MANIFEST = "manifest.ocdbt"
@@ -37,14 +42,15 @@ def reporting_damage(failure: str) -> Iterator[None]:
 
 
 class ItemStore:
-    """The arrays of the item in `folder`. `record` is the item's `_METADATA`, if it has one."""
+    """The arrays of the item in `folder`. `record` is the item's `_METADATA`, if it has one.
 
-    def __init__(self, folder: "epath.Path", record: Mapping[str, object]) -> None:
+    `local_folder` is for Orbax to describe. For an item in a store it is temporary, and holds an
+    outline or, where TensorStore cannot reach the store, a whole copy.
+    """
+
+    def __init__(self, folder: StorePath, record: Mapping[str, object]) -> None:
         self.folder = folder
         self._tensorstore = import_extra("tensorstore", "orbax")
-        self._root: str | dict[str, str] = f"{folder}/"
-        if "://" not in str(folder):
-            self._root = {"driver": "file", "path": f"{folder}/"}
         self._is_ocdbt = (folder / OCDBT_MANIFEST).exists()
         self._driver = "zarr3" if record.get("use_zarr3") else "zarr"
         # Without this option, zarr 3 stores no chunk that is all zeros. A lost chunk then cannot
@@ -52,6 +58,16 @@ class ItemStore:
         stores_zeros = bool(record.get("store_array_data_equal_to_fill_value"))
         self._has_every_chunk = stores_zeros or self._driver == "zarr"
         self._arrays: list[ZarrArray] = []
+        if isinstance(folder, Path):
+            self.local_folder, spec = folder.resolve(), None
+        else:
+            self.local_folder, spec = Path(tempfile.mkdtemp("-jaxmeta")), folder.kvstore_spec()
+            weakref.finalize(self, shutil.rmtree, self.local_folder, ignore_errors=True)
+            if spec is None:
+                folder.download(self.local_folder)
+        self._root = spec or {"driver": "file", "path": f"{self.local_folder}/"}
+        if spec is not None and not isinstance(folder, Path):
+            write_outline(folder, record, self._kvstore, self.local_folder)
 
     def array(self, name: str) -> "ZarrArray":
         """The array of that name, which `require_whole` will then check."""
@@ -75,7 +91,7 @@ class ItemStore:
     def _require_data_files(self) -> None:
         for name, least_size in self._least_file_sizes().items():
             file = self.folder / name
-            if not file.exists() or file.stat().length < least_size:
+            if not file.exists() or file_at(file).size < least_size:
                 raise ReadError(f"{self.folder.name} is damaged: {name} is lost or cut short")
 
     def _require_chunks(self) -> None:

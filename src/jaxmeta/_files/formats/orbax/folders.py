@@ -4,6 +4,7 @@ In `run/100/params`, `run` is the root, `100` is a step and `params` is an item.
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from ...._meta.errors import ReadError
 from ...._meta.paths import join
@@ -11,10 +12,12 @@ from ...._meta.tree import as_tree
 from ...source import ReadOptions, Source
 from ...steps import FLAX_PREFIX, is_step_folder, prefix_of, series_in, several_models
 from .arrays import OCDBT_MANIFEST
-from .items import TREE_FILE, OrbaxItem, is_item, read_item, read_record
-from .paths import StorePath
+from .items import OrbaxItem, is_item, read_item, read_record
+from .outline import TREE_FILE
+from .paths import StorePath, file_at
 
 _STEP_FILE = "_CHECKPOINT_METADATA"
+_COMMIT_FILE = "commit_success.txt"
 # It is in the name of a folder that Orbax is still writing.
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _TREE_HANDLERS = ("PyTreeCheckpointHandler", "StandardCheckpointHandler", "PyTreeHandler")
@@ -47,10 +50,34 @@ def latest_step(root: StorePath) -> StorePath | None:
     # A step that has lost its files counts too. Orbax would take it and fail, so reading an
     # earlier one in its place would hide the loss.
     numbered = [name for name in folders if is_step_folder(name) and prefix_of(name) == prefix]
-    for name in series_in(numbered):
-        if _is_finished(folders[name]):
-            return folders[name]
+    last_first = [folders[name] for name in series_in(numbered)]
+    for index, step in enumerate(last_first):
+        if not _awaits_commit(step, last_first[index + 1 :]) and _is_finished(step):
+            return step
     raise ReadError("it holds no finished step")
+
+
+def _awaits_commit(step: StorePath, earlier: list[StorePath]) -> bool:
+    """Whether a step is being written in its place, where only its commit file ends it.
+
+    Older releases wrote no such file on a disk, so the step before shows what to expect.
+    """
+    if (step / _COMMIT_FILE).exists():
+        return False
+    for before in earlier:
+        if (before / _COMMIT_FILE).exists():
+            return not isinstance(before, Path) or not _was_renamed(before)
+        if _is_checkpoint(before) and _is_finished(before):
+            break
+    return False
+
+
+def _was_renamed(step: Path) -> bool:
+    """An item's commit file names the folder that the item was written in."""
+    for file in step.glob(f"*/{_COMMIT_FILE}"):
+        if _UNFINISHED.encode() in file_at(file).read_range(0, 2**13):
+            return True
+    return False
 
 
 def read_folder(folder: StorePath, _: ReadOptions) -> Source | None:

@@ -6,7 +6,6 @@ array that is in TensorStore.
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,19 +20,18 @@ from ...._meta.placement import spec_of
 from ...._meta.spellings import stored_box_key
 from ...._meta.tensor import TensorMeta
 from ...errors import reading
-from ...file import require_file
+from ...file import require_content
 from ...source import StoredTensor, TensorData
 from ..json.parsing import parse_json
 from ..json.schema import MAX_LENGTH, MAX_NESTING
 from ..preloaded import PreloadedTensor
 from .arrays import ItemStore, reporting_damage
-from .paths import StorePath
+from .outline import AGGREGATE_FILE, TREE_FILE
+from .paths import StorePath, file_at
 
 if TYPE_CHECKING:
     from orbax.checkpoint.metadata import ArrayMetadata, NamedShardingMetadata
 
-TREE_FILE = "_METADATA"
-_AGGREGATE_FILE = "checkpoint"
 # Every process writes such a file, and Orbax sees to it that they agree.
 _ARRAYS_FOLDER, _ARRAYS_FILE = "array_metadatas", "process_0"
 _PLACEHOLDER = "PLACEHOLDER://"
@@ -57,10 +55,11 @@ def is_item(folder: StorePath) -> bool:
 def read_record(file: StorePath) -> Mapping[str, object]:
     """The fields of one of Orbax's JSON files."""
     with reading(file):
-        if isinstance(file, Path):
-            require_file(file, MAX_LENGTH)
+        content = file_at(file)
+        require_content(content, MAX_LENGTH)
+        text = content.read_range(0, content.size)
         try:
-            fields = parse_json(file.read_bytes())
+            fields = parse_json(text)
         except ReadError as error:
             raise ReadError(f"it is damaged: {error}") from None
     return fields if isinstance(fields, dict) else {}
@@ -70,13 +69,13 @@ def read_item(folder: StorePath) -> OrbaxItem:
     has_tree_file = (folder / TREE_FILE).exists()
     record = read_record(folder / TREE_FILE) if has_tree_file else {}
     orbax = import_extra("orbax.checkpoint", "orbax")
-    absolute = import_extra("etils.epath", "orbax").Path(folder.resolve())
     with reporting_damage(f"Orbax cannot read {folder.name}"):
-        store = ItemStore(absolute, record)
+        store = ItemStore(folder, record)
+        absolute = import_extra("etils.epath", "orbax").Path(store.local_folder)
         aggregate = None
         if _has_aggregate(folder):
             handler = orbax.aggregate_handlers.MsgpackHandler()
-            aggregate = _AggregateNode(handler.deserialize(absolute / _AGGREGATE_FILE))
+            aggregate = _AggregateNode(handler.deserialize(absolute / AGGREGATE_FILE))
         if aggregate is not None and not has_tree_file:
             root = aggregate.value
         else:
@@ -107,12 +106,11 @@ def _key_impls(folder: StorePath) -> dict[str, str]:
 
 
 def _has_aggregate(folder: StorePath) -> bool:
-    file = folder / _AGGREGATE_FILE
+    file = folder / AGGREGATE_FILE
     if not file.exists() or file.is_dir():
         return False
     # TensorFlow writes a text file of the same name.
-    with file.open("rb") as stream:
-        return not _MSGPACK_CONTAINERS.isdisjoint(stream.read(1))
+    return not _MSGPACK_CONTAINERS.isdisjoint(file_at(file).read_range(0, 1))
 
 
 class _AggregateNode(NamedTuple):
@@ -185,7 +183,7 @@ class _ItemDescriber:
         if type(node) is self._metadata.Metadata:
             if aggregate is None:
                 raise ReadError(
-                    f"it has lost the file {_AGGREGATE_FILE!r}, which held {position.name}"
+                    f"it has lost the file {AGGREGATE_FILE!r}, which held {position.name}"
                 )
             node = aggregate.value
         if node is None:

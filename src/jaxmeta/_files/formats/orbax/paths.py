@@ -1,11 +1,14 @@
 """`StorePath`: the path of an Orbax checkpoint, on a disk or in an object store."""
 
 from collections.abc import Iterator
-from typing import IO, Literal, Protocol, Self
+from pathlib import Path
+from typing import Protocol, Self, TypeAlias
+
+from ...file import File, LocalFile
 
 
-class StorePath(Protocol):
-    """What `pathlib.Path` and `etils.epath.Path` have in common. Orbax itself uses the latter."""
+class PathInStore(Protocol):
+    """As much of `pathlib.Path` as it takes to look around, and three ways to the bytes."""
 
     @property
     def name(self) -> str: ...
@@ -23,6 +26,17 @@ class StorePath(Protocol):
 
     def iterdir(self) -> Iterator[Self]: ...
 
-    def open(self, mode: Literal["rb"], /) -> IO[bytes]: ...
+    def file(self) -> File: ...
 
-    def read_bytes(self) -> bytes: ...
+    def kvstore_spec(self) -> dict[str, str] | None:
+        """TensorStore's own way to this folder, if it has a driver for the store."""
+
+    def download(self, target: Path) -> None:
+        """Copies this folder's files, at any depth."""
+
+
+StorePath: TypeAlias = Path | PathInStore
+
+
+def file_at(path: StorePath) -> File:
+    return LocalFile(path) if isinstance(path, Path) else path.file()
