@@ -98,6 +98,18 @@ def test_all_shards_are_of_one_commit_though_the_branch_moves_on(run, tmp_path):
     assert run(("hf://org/sharded", A | B), offline=False) == ["0.0 1.0"]
 
 
+def test_a_run_on_the_hub_downloads_only_its_last_finished_step(hub, run, tmp_path):
+    for step in (1, 2, 3):
+        folder = tmp_path / f"org/trained/checkpoint-{step}"
+        jm.save({"b": STORED["b"] * step}, folder)
+        jm.save({"b": STORED["a"]}, folder / "model.fp16.safetensors")
+        if step < 3:
+            (folder / "trainer_state.json").write_text("{}")
+    for offline in (False, True):
+        assert run(("hf://org/trained", B), offline=offline) == ["2.0"]
+    assert downloads_from(hub) == ["model.safetensors"]
+
+
 def test_the_hub_follows_a_folders_rules_and_words_its_refusals(run, tmp_path):
     jm.save(STORED, tmp_path / "org/parts/text/encoder", max_file_bytes=1)
     jm.save(STORED, tmp_path / "org/mirrored", max_file_bytes=1)

@@ -1,5 +1,8 @@
 import argparse
+import concurrent.futures
+import io
 import sys
+import threading
 import types
 import warnings
 import zipfile
@@ -291,3 +294,94 @@ def test_storages_that_pytorch_did_not_map_are_not_looked_for_in_the_file(
         torch, "load", lambda path, **options: load(path, **options | {"mmap": False})
     )
     assert all(isinstance(x.data, PreloadedTensor) for x in open_path(tmp_path / "m.pt").tensors)
+
+
+def saved_bytes(torch, content, *, is_zip=True):
+    torch.save(content, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("second_size", [4, 400])
+def test_two_saves_into_one_file_give_the_first_or_are_refused(torch, tmp_path, second_size):
+    path = tmp_path / "m.pt"
+    for first_is_zip, second_is_zip in (False, False), (False, True), (True, False), (True, True):
+        first = saved_bytes(torch, {"w": torch.ones(4)}, is_zip=first_is_zip)
+        second = saved_bytes(torch, {"m": torch.full((second_size,), 9.0)}, is_zip=second_is_zip)
+        path.write_bytes(first + second)
+        if first_is_zip and second_is_zip:
+            with pytest.raises(jm.ReadError, match="several archives|damaged"):
+                jm.read(path)
+        else:
+            assert jm.load(jm.read(path), path)["w"].tolist() == [1] * 4
+
+
+def test_bytes_may_follow_an_archive_and_not_precede_it(torch, tmp_path):
+    archive = saved_bytes(torch, {"w": torch.ones(4)})
+    (path := tmp_path / "m.pt").write_bytes(archive + b"signed" * 20)
+    assert jm.load(jm.read(path), path)["w"].tolist() == [1] * 4
+    for before in (b"#!/bin/sh\n", archive[:64]):
+        path.write_bytes(before + archive)
+        with pytest.raises(jm.ReadError, match="does not start as|several archives|damaged"):
+            jm.read(path)
+
+
+@pytest.mark.parametrize("copies", [1, 2, 3])
+def test_of_a_storage_that_is_listed_twice_pytorchs_choice_counts(torch, tmp_path, copies):
+    torch.save({"w": torch.ones(4)}, path := tmp_path / "m.pt")
+    with zipfile.ZipFile(path, "a") as archive, warnings.catch_warnings(action="ignore"):
+        for copy in range(copies):
+            archive.writestr("m/data/0", np.full(4, 9 + copy, "float32").tobytes())
+    expected = torch.load(path, weights_only=True)["w"].tolist()
+    assert jm.load(jm.read(path), path)["w"].tolist() == expected
+
+
+def test_reading_on_several_threads_changes_no_warning_filter(torch, tmp_path, monkeypatch):
+    def load(*args, **options):
+        both_are_loading.wait(timeout=60)
+        seen.append(list(warnings.filters))
+        return real_load(*args, **options)
+
+    torch.save({"w": torch.ones(4)}, path := tmp_path / "m.pt")
+    both_are_loading, real_load, seen = threading.Barrier(2), torch.load, []
+    monkeypatch.setattr(torch, "load", load)
+    before = list(warnings.filters)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(jm.read, [path] * 2))
+    assert [*seen, warnings.filters] == [before] * 3
+
+
+def test_pytorchs_own_warnings_fail_no_read(torch, tmp_path):
+    torch.save({"w": torch.ones(4)}, path := tmp_path / "m.pt", pickle_protocol=3)
+    before = list(warnings.filters)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert {metas["w"].shape for metas in pool.map(jm.read, [path] * 16)} == {(4,)}
+    assert warnings.filters == before
+
+
+@pytest.mark.parametrize("kind", ["zip", "legacy", "NumPy 1"])
+def test_the_classes_that_a_refusal_lists_let_the_file_load(torch, tmp_path, kind):
+    state = {
+        "args": argparse.Namespace(rate=0.5),
+        "f1": np.float32(0.25),
+        "counts": np.arange(3, dtype="int16"),
+        "name": np.str_("run"),
+    }
+    torch.save(state, path := tmp_path / "m.pth", _use_new_zipfile_serialization=kind != "legacy")
+    if kind == "NumPy 1":
+        rezip(path, lambda name, data: data.replace(b"numpy._core", b"numpy.core"))
+    with pytest.raises(jm.ReadError, match="calls for argparse.Namespace.*safe_globals") as caught:
+        jm.read(path)
+    advice = str(caught.value).partition("inside: with ")[2]
+    with eval(advice, {"torch": torch, "numpy": np, "argparse": argparse}):
+        loaded = jm.load(jm.read(path), path)
+    assert (loaded["args"]["rate"], loaded["f1"]) == (0.5, 0.25)
+    assert loaded["counts"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", [b"posix\ngetpid", b"a.b]);print([c\nd"])
+def test_what_cannot_be_allowed_is_not_advised(torch, tmp_path, name):
+    torch.save([], path := tmp_path / "m.pt")
+    pickled = b"\x80\x02c" + name + b"\n."
+    rezip(path, lambda member, data: pickled if member.endswith("data.pkl") else data)
+    with pytest.raises(jm.ReadError, match="it calls for .*as a state_dict$"):
+        jm.read(path)

@@ -1,43 +1,78 @@
 """Picks the files in a folder that are the model, as the tool that wrote them would."""
 
-import collections
-import re
+import dataclasses
+from typing import NamedTuple
 
 from .._meta.errors import ReadError
+from .candidates import (
+    INDEX_SUFFIX,
+    files_of,
+    has_adapter,
+    is_index,
+    usual_among,
+    without_side_files,
+)
 from .errors import reading
 from .formats.orbax import folders as orbax
-from .formats.registry import FORMATS, SAFETENSORS, Format, format_named, format_of
-from .headers import read_header, read_model, read_shards, require_no_signature
+from .formats.registry import FORMATS, SAFETENSORS, Format, format_by_start, format_named
+from .headers import read_header, read_model, read_shards, require_no_signature, source_from
+from .layouts import no_model, several_files
 from .places.folder import Folder
-from .shards import SAVING, ShardIndex, require_whole_set, shard_group_of
+from .runs import last_finished_step
+from .shards import (
+    SAVING,
+    ShardIndex,
+    missing_shard,
+    require_whole_set,
+    shard_sets,
+    without_shard_number,
+)
 from .source import ReadOptions, Source
 from .steps import FLAX_PREFIX, is_step_folder, prefix_of, series_in, several_models, step_of
 
-_INDEX_SUFFIX = ".index.json"
-# What transformers' Trainer keeps beside the weights.
-_TRAINERS_OWN = re.compile(
-    r"(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.(pth?|bin)"
-)
+
+class Chosen(NamedTuple):
+    """A source and the folder that its files are in, which is a `step` of a run if that is set."""
+
+    source: Source
+    folder: Folder
+    step: str | None = None
 
 
-def read_folder(folder: Folder, options: ReadOptions) -> Source:
-    """Safetensors come first, then the last step of a run, and then the other formats in order."""
-    names = folder.names()
+def read_folder(folder: Folder, options: ReadOptions) -> Chosen:
+    """The folder's own model or, if it has none, that in its last finished step's folder."""
+    source = _read_own_model(folder, options)
+    if source is not None:
+        return Chosen(source, folder)
+    last_step = last_finished_step(folder)
+    if last_step is None:
+        raise no_model(folder, folder.names())
+    name, step = last_step
+    with reading(folder.address_of(name)):
+        source = _read_own_model(step, options)
+        if source is None:
+            raise no_model(step, step.names())
+    return Chosen(source, step, name)
+
+
+def _read_own_model(folder: Folder, options: ReadOptions) -> Source | None:
+    """Safetensors come first, then Orbax's or Flax's last step, and then the other formats."""
+    all_names = folder.names()
     if options.signature is not None:
         with_signatures = [format for format in FORMATS if format.has_signatures]
-        return _read_first_format(folder, names, with_signatures, options)
-    flax_steps = [name for name in names if _is_flax_step(name)]
-    if safetensors_files := _files_of(SAFETENSORS, names):
+        return _read_first_format(folder, all_names, with_signatures, options)
+    flax_steps = [name for name in all_names if _is_flax_step(name)]
+    if exports := files_of(SAFETENSORS, all_names):
         steps = [*filter(is_step_folder, folder.marked_folders()), *flax_steps]
         if steps:
-            raise several_models(
-                [max(steps, key=lambda name: step_of(name) or ()), safetensors_files[0]]
-            )
-        return _read_one_model(folder, SAFETENSORS, safetensors_files, options)
-    last_step = _read_last_step(folder, flax_steps, options)
-    if last_step is not None:
+            raise several_models([max(steps, key=lambda name: step_of(name) or ()), exports[0]])
+    elif (last_step := _read_last_step(folder, flax_steps, options)) is not None:
         return last_step
-    return _read_first_format(folder, names, FORMATS, options)
+    names = without_side_files(all_names)
+    source = _read_first_format(folder, names, FORMATS, options)
+    if source is not None and has_adapter(all_names) and not has_adapter(names):
+        return dataclasses.replace(source, has_adapter_beside=True)
+    return source
 
 
 def _is_flax_step(name: str) -> bool:
@@ -62,12 +97,12 @@ def _read_last_step(folder: Folder, flax_steps: list[str], options: ReadOptions)
 
 def _read_first_format(
     folder: Folder, names: list[str], formats: list[Format], options: ReadOptions
-) -> Source:
+) -> Source | None:
     files: dict[Format, list[str]] = {}
     for format in formats:
-        if found := _files_of(format, names):
+        if found := files_of(format, names):
             files[format] = found
-    with_usual_name = [format for format in files if _usual_among(format, files[format])]
+    with_usual_name = [format for format in files if usual_among(format, files[format])]
     # A file with a usual name is the model, and spares downloading the folders beside it.
     tries_folders = not (folder.is_remote and with_usual_name)
 
@@ -89,8 +124,7 @@ def _read_first_format(
     require_no_signature(options)
     if steps := _steps_with_other_prefixes(folder, names):
         return read_model(folder, series_in(steps)[0], options)
-    labels = [format.label for format in FORMATS if format.read_folder or format.counts_in_folder]
-    raise ReadError(f"the folder holds no model; expected {', '.join(labels)}")
+    return None
 
 
 def _steps_with_other_prefixes(folder: Folder, names: list[str]) -> list[str]:
@@ -100,64 +134,61 @@ def _steps_with_other_prefixes(folder: Folder, names: list[str]) -> list[str]:
     numbered = [name for name in names if step_of(name) and not format_named(name)]
     prefixes = set()
     for name in numbered:
-        if folder.has(name) and format_of(folder.local_path(name)):
+        if folder.has(name) and format_by_start(folder.file(name)):
             prefixes.add(prefix_of(name))
     # A step whose start is damaged counts too, so that no earlier step is loaded in its place.
     return [name for name in numbered if prefix_of(name) in prefixes]
-
-
-def _files_of(format: Format, names: list[str]) -> list[str]:
-    """A format's files among these, and the indexes of such files."""
-    if not format.counts_in_folder:
-        return []
-    files = []
-    for name in names:
-        is_of_format = format.is_name(name.lower().removesuffix(_INDEX_SUFFIX))
-        if is_of_format and not _TRAINERS_OWN.fullmatch(name):
-            files.append(name)
-    return files
-
-
-def _usual_among(format: Format, files: list[str]) -> list[str]:
-    """The file that has the format's usual name, and its index."""
-    return [name for name in files if name.removesuffix(_INDEX_SUFFIX) == format.usual_name]
 
 
 def _read_one_model(
     folder: Folder, format: Format, files: list[str], options: ReadOptions
 ) -> Source:
     """The model that these files of one format make up. If they are several, it is an error."""
-    files = _usual_among(format, files) or files
-    indexes = [name for name in files if name.lower().endswith(_INDEX_SUFFIX)]
+    chosen = usual_among(format, files) or files
+    indexes = list(filter(is_index, chosen))
     if len(indexes) > 1:
         raise several_models(indexes)
     if indexes:
-        name = _index_or_single(folder, indexes[0], files)
-        with reading(folder.address_of(name)):
-            return read_model(folder, name, options)
-    sets = collections.defaultdict(list)
-    for name in files:
-        sets[shard_group_of(name)].append(name)
+        (index,) = indexes
+        found = read_header(folder, index, options)
+        listed = found.shards if isinstance(found, ShardIndex) else []
+        chosen = _successors_of(folder, index, listed, files)
+        if not chosen:
+            with reading(folder.address_of(index)):
+                return source_from(folder, found, options)
+    sets = shard_sets(chosen)
     if len(sets) > 1:
-        raise several_models([names[0] for names in sets.values()])
-    require_whole_set(files)
-    if len(files) == 1 or format.reads_its_set:
-        return read_model(folder, files[0], options)
-    return read_shards(folder, files, options, weight_map={})
+        raise several_files([names[0] for names in sets], folder.names())
+    require_whole_set(chosen)
+    if len(chosen) == 1 or format.reads_its_set:
+        return read_model(folder, chosen[0], options)
+    return read_shards(folder, chosen, options, weight_map={})
 
 
-def _index_or_single(folder: Folder, index: str, files: list[str]) -> str:
-    """Which is current, if `x.index.json` has a file `x` beside it.
+def _successors_of(folder: Folder, index: str, listed: list[str], files: list[str]) -> list[str]:
+    """What has replaced a stale `x.index.json`, if anything: a file `x`, or whole shards of `x`.
 
-    transformers leaves the index of a sharded model behind when it saves an unsharded one.
+    transformers leaves the index of a sharded model behind when it saves an unsharded one, and
+    tools that convert a model copy the index along with the config.
     """
-    single = index[: -len(_INDEX_SUFFIX)]
-    if single not in files:
-        return index
-    found = read_header(folder, index, ReadOptions())
-    shards = found.shards if isinstance(found, ShardIndex) else []
-    if single in shards or any(shard.startswith(SAVING) for shard in shards):
-        return index
-    if shards and all(map(folder.has, shards)):
-        raise several_models([index, single])
-    return single
+    single = index[: -len(INDEX_SUFFIX)]
+    shards = [name for name in files if name != single and without_shard_number(name) == single]
+    whole_sets = [names for names in shard_sets(shards) if missing_shard(names) is None]
+    if single not in files and not whole_sets:
+        return []
+    if single in listed or any(shard.startswith(SAVING) for shard in listed):
+        return []
+    missing = [shard for shard in listed if shard not in files and not folder.has(shard)]
+    if single in files:
+        if listed and not missing:
+            raise several_models([index, single])
+        return [single]
+    if not missing or any(names[0] in listed for names in whole_sets):
+        return []
+    if missing == listed and len(whole_sets) == 1:
+        return whole_sets[0]
+    # The index's shards may be the newer ones, and still on their way.
+    raise ReadError(
+        f"the shard {missing[0]} is missing, which {index} lists; if the model is "
+        f"{whole_sets[0][0]} and its set, which is whole, remove the index and all other shards"
+    )

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from .._meta.errors import ReadError
 from .._meta.tensor import TensorMeta
+from .candidates import is_distributed_checkpoint
 from .errors import reading
 from .file import require_content, require_file
-from .formats.registry import FORMATS, Format, format_named, format_of
+from .formats.registry import FORMATS, Format, format_by_start, format_named
+from .layouts import distributed_checkpoint
 from .places.folder import Folder, OutOfReachError
 from .shards import ShardIndex, merge_shards, shard_group_of
 from .source import ReadOptions, Source, StoredTensor
@@ -18,7 +20,10 @@ MAX_REQUESTS = 16
 
 def read_model(folder: Folder, name: str, options: ReadOptions) -> Source:
     """The tensors in one file or, if it is an index, in the shards that it lists."""
-    found = read_header(folder, name, options)
+    return source_from(folder, read_header(folder, name, options), options)
+
+
+def source_from(folder: Folder, found: Source | ShardIndex, options: ReadOptions) -> Source:
     if isinstance(found, ShardIndex):
         return read_shards(folder, found.shards, options, found.weight_map)
     return found
@@ -26,9 +31,11 @@ def read_model(folder: Folder, name: str, options: ReadOptions) -> Source:
 
 def read_header(folder: Folder, name: str, options: ReadOptions) -> Source | ShardIndex:
     with reading(folder.address_of(name)):
-        format = format_named(name)
+        if is_distributed_checkpoint(folder.names() if name == ".metadata" else [name]):
+            raise distributed_checkpoint()
+        format = format_named(name) or format_by_start(folder.file(name))
         if format is None or format.read_anywhere is None:
-            return _read_local_copy(folder, name, options)
+            return _read_local_copy(folder, name, format, options)
         file = folder.file(name)
         require_content(file, format.max_bytes)
         require_no_signature(options)
@@ -47,6 +54,8 @@ def read_shards(
         try:
             found = read_header(folder, shard, options)
         except OutOfReachError as error:
+            if not weight_map:
+                raise  # Without an index, nothing tells which tensors would be lacking.
             return error
         if isinstance(found, ShardIndex):
             return []
@@ -69,7 +78,10 @@ def read_shards(
             out_of_reach[key] = reasons[shard]
             tensors[key] = StoredTensor(key, TensorMeta(None, None, name=key))
         elif key not in tensors:
-            raise ReadError(f"it lists {key!r} in {shard}, which does not hold it")
+            raise ReadError(
+                f"it lists {key!r} in {shard}, which does not hold it; "
+                "if the index is older than its shards, remove it, and read their folder"
+            )
     return Source(list(tensors.values()), out_of_reach=out_of_reach)
 
 
@@ -78,9 +90,10 @@ def require_no_signature(options: ReadOptions) -> None:
         raise ReadError("only a SavedModel has signatures")
 
 
-def _read_local_copy(folder: Folder, name: str, options: ReadOptions) -> Source:
+def _read_local_copy(
+    folder: Folder, name: str, format: Format | None, options: ReadOptions
+) -> Source:
     path = folder.local_path(name)
-    format = format_of(path) if path.is_file() else None
     require_file(path, format.max_bytes if format else None)
     if format is None or not format.has_signatures:
         require_no_signature(options)

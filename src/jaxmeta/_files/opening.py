@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import os
+import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from .._meta.errors import ReadError
-from .choosing import read_folder
+from .candidates import ADAPTER_FILES
+from .choosing import Chosen, read_folder
 from .errors import reading
 from .file import require_content, require_path
 from .formats.json.schema import MAX_LENGTH
@@ -15,6 +17,7 @@ from .headers import read_model
 from .places.folder import Folder, OutOfReachError
 from .places.registry import locate
 from .places.web import without_query
+from .runs import last_finished_step
 from .source import ReadOptions, Source
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -23,7 +26,6 @@ AdapterOption: TypeAlias = PathLike | Sequence[PathLike] | None
 
 _NO_OPTIONS = ReadOptions()
 _ADAPTER_CONFIG = "adapter_config.json"
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def paths_in(source: object) -> dict[str | None, PathLike] | None:
@@ -49,10 +51,10 @@ def paths_in(source: object) -> dict[str | None, PathLike] | None:
 
 
 def open_path(path: PathLike, options: ReadOptions = _NO_OPTIONS) -> Source:
-    def read(folder: Folder, name: str | None) -> Source:
+    def read(folder: Folder, name: str | None) -> Chosen:
         if name is None:
             return read_folder(folder, options)
-        return read_model(folder, name, options)
+        return Chosen(read_model(folder, name, options), folder)
 
     return _open(path, read)
 
@@ -67,16 +69,25 @@ def open_adapters(adapter: AdapterOption) -> list[Source]:
     return [_open(path, _read_adapter) for path in adapter]
 
 
-def _read_adapter(folder: Folder, name: str | None) -> Source:
+def _read_adapter(folder: Folder, name: str | None) -> Chosen:
     """A folder stands for the file that peft would open, even if a model lies beside it."""
+    step = None
     if name in (None, _ADAPTER_CONFIG):
-        name = next(filter(folder.has, _ADAPTER_FILES), None)
+        name = _adapter_in(folder)
+    if name is None and (last_step := last_finished_step(folder)):
+        step, folder = last_step
+        name = _adapter_in(folder)
     if name is None:
-        raise ReadError(f"the folder holds no adapter; expected {' or '.join(_ADAPTER_FILES)}")
-    return read_model(folder, name, _NO_OPTIONS)
+        holder = step or "the folder"
+        raise ReadError(f"{holder} holds no adapter; expected {' or '.join(ADAPTER_FILES)}")
+    return Chosen(read_model(folder, name, _NO_OPTIONS), folder, step)
 
 
-def _open(path: PathLike, read: Callable[[Folder, str | None], Source]) -> Source:
+def _adapter_in(folder: Folder) -> str | None:
+    return next(filter(folder.has, ADAPTER_FILES), None)
+
+
+def _open(path: PathLike, read: Callable[[Folder, str | None], Chosen]) -> Source:
     require_path(path)
     address = os.fspath(path)
     with reading(without_query(address)):
@@ -84,11 +95,14 @@ def _open(path: PathLike, read: Callable[[Folder, str | None], Source]) -> Sourc
             raise ReadError("a path cannot hold a null character")
         folder, name = locate(address)
         try:
-            source = read(folder, name)
+            source, folder, step = read(folder, name)
         except OutOfReachError as error:
             raise ReadError(str(error)) from None
+    address = without_query(address)
+    if step is not None:
+        address = posixpath.join(address, step)
     read_beside = functools.partial(_read_small_file, folder)
-    return dataclasses.replace(source, address=without_query(address), read_beside=read_beside)
+    return dataclasses.replace(source, address=address, read_beside=read_beside)
 
 
 def _read_small_file(folder: Folder, name: str) -> bytes | None:

@@ -15,6 +15,7 @@ _NUMBERED = re.compile(
     r"(?P<stem>.*?)(?P<number>[0-9]{1,9})(?P<rest>[-_]of[-_](?P<count>[0-9]{1,9})\D.*)",
     re.IGNORECASE | re.DOTALL,
 )
+_SHARD_NUMBER = re.compile(r"[-_][0-9]{1,9}[-_]of[-_][0-9]{1,9}", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,20 +50,39 @@ def shard_group_of(name: str) -> str:
     return f"{parts['stem']}*{parts['rest']}"
 
 
-def require_whole_set(names: Sequence[str]) -> None:
-    """Refuses numbered files of which one is missing. They may count from 0 or from 1."""
+def without_shard_number(name: str) -> str:
+    """`model-00002-of-00004.safetensors` is a part of `model.safetensors`."""
+    return _SHARD_NUMBER.sub("", name)
+
+
+def missing_shard(names: Sequence[str]) -> str | None:
+    """The first file that these numbered files lack. They may count from 0 or from 1."""
     by_number = {}
     for name in names:
         if parts := _NUMBERED.fullmatch(name):
             by_number[int(parts["number"])] = parts
     if not by_number:
-        return
+        return None
     example = by_number[min(by_number)]
     first = min(1, *by_number)
     for number in range(first, first + int(example["count"])):
         if number not in by_number:
             digits = str(number).zfill(len(example["number"]))
-            raise ReadError(f"the shard {example['stem']}{digits}{example['rest']} is missing")
+            return f"{example['stem']}{digits}{example['rest']}"
+    return None
+
+
+def require_whole_set(names: Sequence[str]) -> None:
+    if missing := missing_shard(names):
+        raise ReadError(f"the shard {missing} is missing")
+
+
+def shard_sets(names: Sequence[str]) -> list[list[str]]:
+    """These names, with those of one model's numbered files together."""
+    sets: dict[str, list[str]] = {}
+    for name in names:
+        sets.setdefault(shard_group_of(name), []).append(name)
+    return list(sets.values())
 
 
 def merge_shards(shards: Mapping[str, Sequence[StoredTensor]]) -> dict[str, StoredTensor]:

@@ -84,7 +84,7 @@ class Source:
         structure: The tree or the graph, for a format that has more of one than the keys tell.
         out_of_reach: For each tensor that an index lists in a shard that cannot be fetched now,
             the reason. Such a tensor is among `tensors`, with an unknown shape and dtype.
-        address: The path that the user gave, for messages. Arrays in memory have none.
+        address: The user's path, or its chosen step's, for messages. Arrays in memory have none.
         read_beside: Gives the bytes of a small file beside the weights, such as `config.json`, or
             `None` if there is no such file. An encoding takes its settings from there.
         has_adapter_beside: Whether its folder also holds an adapter, which it does not include.

@@ -8,7 +8,7 @@ from ..._meta.paths import matches
 from ..file import File
 from ..shards import ShardIndex
 from ..source import ReadOptions, Source
-from . import gguf, msgpack, numpy, safetensors, torch
+from . import equinox, gguf, msgpack, numpy, safetensors, torch
 from .json import file as json_file
 from .json.schema import MAX_LENGTH
 from .onnx import model as onnx
@@ -32,7 +32,7 @@ class Format:
         read_folder: Reads a model that is a whole folder, or gives `None` for any other folder.
         max_bytes: The size past which a file is refused.
         counts_in_folder: Whether a folder that holds such a file stands for that file.
-        usual_name: The name that wins over a folder's other files of this format.
+        usual_names: The names that win over a folder's other files of this format, best first.
         may_be_stray: Whether such files often lie beside a model and are not it, as `stats.npz`.
         reads_its_set: Whether the reader is given one numbered file, and finds the others itself.
         companion_folder: A folder beside the file that the reader opens too.
@@ -48,7 +48,7 @@ class Format:
     read_folder: Callable[[StorePath, ReadOptions], Source | None] | None = None
     max_bytes: int | None = None
     counts_in_folder: bool = False
-    usual_name: str | None = None
+    usual_names: tuple[str, ...] = ()
     may_be_stray: bool = False
     reads_its_set: bool = False
     companion_folder: str | None = None
@@ -63,7 +63,16 @@ SAFETENSORS = Format(
     ("*.safetensors",),
     read_anywhere=safetensors.read_file,
     counts_in_folder=True,
-    usual_name=safetensors.SINGLE,
+    usual_names=(safetensors.SINGLE, "diffusion_pytorch_model.safetensors"),
+)
+PYTORCH = Format(
+    "PyTorch",
+    ("*.pt", "*.pth", "*.bin", "*.ckpt"),
+    is_start=torch.is_start,
+    read_local=torch.read_file,
+    counts_in_folder=True,
+    usual_names=("pytorch_model.bin", "diffusion_pytorch_model.bin"),
+    may_be_stray=True,
 )
 FORMATS = [
     SAFETENSORS,
@@ -94,15 +103,7 @@ FORMATS = [
         read_anywhere=json_file.read_file,
         max_bytes=MAX_LENGTH,
     ),
-    Format(
-        "PyTorch",
-        ("*.pt", "*.pth", "*.bin", "*.ckpt"),
-        is_start=torch.is_start,
-        read_local=torch.read_file,
-        counts_in_folder=True,
-        usual_name="pytorch_model.bin",
-        may_be_stray=True,
-    ),
+    PYTORCH,
     Format(
         "GGUF",
         ("*.gguf",),
@@ -118,9 +119,10 @@ FORMATS = [
         is_start=msgpack.is_start,
         read_local=msgpack.read_file,
         counts_in_folder=True,
-        usual_name="flax_model.msgpack",
+        usual_names=("flax_model.msgpack", "diffusion_flax_model.msgpack"),
         may_be_stray=True,
     ),
+    Format(".eqx", ("*.eqx",), read_local=equinox.read_file, counts_in_folder=True),
 ]
 
 
@@ -131,12 +133,9 @@ def format_named(name: str) -> Format | None:
     return None
 
 
-def format_of(file: Path) -> Format | None:
-    """The format that a file's name tells or, failing that, its first bytes."""
-    if named := format_named(file.name):
-        return named
-    with file.open("rb") as stream:
-        start = stream.read(64)
+def format_by_start(file: File) -> Format | None:
+    """The format that a file's first bytes tell, for one whose name tells none."""
+    start = file.read_range(0, 64)
     for format in FORMATS:
         if format.is_start is not None and format.is_start(start):
             return format

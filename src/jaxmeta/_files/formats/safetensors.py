@@ -46,6 +46,17 @@ def read_file(file: File) -> Source:
     return Source(tensors)
 
 
+def is_cut_short(file: File) -> bool:
+    """Whether it ends before its header says it does, as while it is being written."""
+    length = int.from_bytes(file.read_range(0, LENGTH_BYTES), "little")
+    if length > MAX_HEADER_BYTES:
+        return False  # It is no safetensors file at all.
+    if file.size < LENGTH_BYTES + length:
+        return True
+    end = max((stop for _, stop, *_ in _parse_header(_read_header(file))), default=0)
+    return file.size < LENGTH_BYTES + length + end
+
+
 def _read_header(file: File) -> bytes:
     length = int.from_bytes(file.read_range(0, LENGTH_BYTES), "little")
     if length > min(file.size - LENGTH_BYTES, MAX_HEADER_BYTES):

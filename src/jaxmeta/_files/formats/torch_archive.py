@@ -15,9 +15,13 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..._meta.errors import ReadError
+from ..file import File
 
 MAX_PICKLE_BYTES = 10**8
 ZIP_MAGIC = b"PK\3\4"
+# The record that ends an archive. A comment of up to 64 KiB may follow it.
+_END_MAGIC = b"PK\5\6"
+_MAX_END_BYTES = 22 + 2**16
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 # Of the header before a zip member's data: the magic, and the lengths of its name and padding.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -32,16 +36,25 @@ def is_legacy_start(start: bytes) -> bool:
     return start.startswith(pickle.PROTO) and _LEGACY_MAGIC in start
 
 
+def is_unfinished_archive(file: File) -> bool:
+    if file.read_range(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
+        return False
+    return _END_MAGIC not in file.read_range(max(file.size - _MAX_END_BYTES, 0), _MAX_END_BYTES)
+
+
 def mappable_records(path: Path) -> list[StorageRecord] | None:
     """An archive's storages that are not empty, in the file's order.
 
-    It is `None` if they cannot be used as they lie: compressed, or in the other byte order.
+    It is `None` if they cannot be used as they lie: compressed, in the other byte order, or
+    listed twice, so that only PyTorch knows which it takes.
     """
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-            # All members are in one folder, which is named after the file as it was saved.
-            members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            _require_alone(archive)
+            members = _members_of(archive)
             _require_checkpoint(members)
+            if len(members) != len(archive.infolist()):
+                return None
             if _byte_order(file, members) != sys.byteorder.encode():
                 return None
             records = []
@@ -57,18 +70,43 @@ def mappable_records(path: Path) -> list[StorageRecord] | None:
         raise ReadError(f"it is truncated or damaged: {error}") from None
 
 
-def legacy_pickle_as_archive(path: Path) -> io.BytesIO:
-    """An archive that has a legacy file's main pickle, and no storages."""
+def main_pickle(path: Path, *, is_archive: bool) -> bytes:
     with path.open("rb") as file:
-        head = io.BytesIO(file.read(MAX_PICKLE_BYTES))
-    for _ in range(3):
-        _next_pickle(head)
+        if not is_archive:
+            head = io.BytesIO(file.read(MAX_PICKLE_BYTES))
+            for _ in range(3):
+                _next_pickle(head)
+            return _next_pickle(head)
+        with zipfile.ZipFile(file) as archive:
+            member = _members_of(archive)["data.pkl"]
+            if member.compress_type != zipfile.ZIP_STORED:
+                return archive.read(member)
+            return _stored_bytes(file, member, MAX_PICKLE_BYTES)
+
+
+def as_archive(pickled: bytes) -> io.BytesIO:
+    """An archive that has this pickle, and no storages."""
     archived = io.BytesIO()
     with zipfile.ZipFile(archived, "w") as archive:
-        archive.writestr("archive/data.pkl", _next_pickle(head))
+        archive.writestr("archive/data.pkl", pickled)
         archive.writestr("archive/version", "3\n")
     archived.seek(0)
     return archived
+
+
+def _members_of(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    # All members are in one folder, which is named after the file as it was saved.
+    return {info.filename.partition("/")[2]: info for info in archive.infolist()}
+
+
+def _require_alone(archive: zipfile.ZipFile) -> None:
+    """`zipfile` finds a file's last archive, and PyTorch reads the first by the last one's list."""
+    start = min((info.header_offset for info in archive.infolist()), default=0)
+    if start > 0:
+        raise ReadError(
+            f"it holds several archives, of which the last starts at byte {start:,}, as when "
+            "torch.save is called twice on one open file; give each a file of its own"
+        )
 
 
 def _next_pickle(stream: io.BytesIO) -> bytes:
@@ -95,9 +133,13 @@ def _require_checkpoint(members: dict[str, zipfile.ZipInfo]) -> None:
 def _byte_order(file: IO[bytes], members: dict[str, zipfile.ZipInfo]) -> bytes:
     if "byteorder" not in members:
         return b"little"
+    return _stored_bytes(file, members["byteorder"], 8)
+
+
+def _stored_bytes(file: IO[bytes], member: zipfile.ZipInfo, limit: int) -> bytes:
     # `zipfile` would check a CRC, which PyTorch can be told not to write.
-    file.seek(_data_offset(file, members["byteorder"]))
-    return file.read(min(members["byteorder"].compress_size, 8))
+    file.seek(_data_offset(file, member))
+    return file.read(min(member.compress_size, limit))
 
 
 def _data_offset(file: IO[bytes], member: zipfile.ZipInfo) -> int:

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -9,13 +10,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..._meta.errors import MissingExtraError, ReadError, import_extra
-from .torch_archive import StorageRecord, legacy_pickle_as_archive, mappable_records
+from .torch_archive import StorageRecord, mappable_records
+from .torch_refusals import why_refused
 
 if TYPE_CHECKING:
     from torch import UntypedStorage
 
 OLDEST = (2, 10)
-_MAX_NAMES_SHOWN = 3
+_FILTERS_LOCK = threading.Lock()
 
 
 class Unpickled(NamedTuple):
@@ -51,7 +53,7 @@ def load_safely(path: Path, *, is_archive: bool) -> Unpickled:
     except ReadError:
         raise
     except pickle.UnpicklingError as error:
-        reason = _why_refused(torch, path, error, is_archive=is_archive)
+        reason = why_refused(torch, path, error, is_archive=is_archive)
         raise ReadError(f"PyTorch's safe loader refuses it: {reason}") from None
     except Exception as error:  # PyTorch passes on whatever a damaged file makes its parts raise.
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -65,10 +67,15 @@ def _load(
     mmap: bool,
     map_location: "str | Callable[[UntypedStorage, str], UntypedStorage]",
 ) -> object:
-    with warnings.catch_warnings():
-        # They are about PyTorch's own deprecations, or say what the error then says.
-        warnings.simplefilter("ignore")
+    try:
         return torch.load(path, map_location=map_location, weights_only=True, mmap=mmap)
+    except Warning:
+        # The user has made warnings errors, and PyTorch warns of its own deprecations when it
+        # rebuilds, say, a quantized tensor. All threads share the filters, so only this rare case
+        # touches them, one thread at a time, and only for PyTorch's warnings.
+        with _FILTERS_LOCK, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch\b")
+            return torch.load(path, map_location=map_location, weights_only=True, mmap=mmap)
 
 
 def _load_mapped(torch: ModuleType, path: Path, records: list[StorageRecord]) -> Unpickled | None:
@@ -126,27 +133,3 @@ def _offsets_by_address(
             )
         offsets[address] = record.offset
     return offsets
-
-
-def _why_refused(
-    torch: ModuleType, path: Path, error: pickle.UnpicklingError, *, is_archive: bool
-) -> str:
-    # The error's own message tells how to turn the safety off, so it is not passed on. The
-    # unpickler's error, which it replaced, has only the cause.
-    cause = "it holds more than tensors and plain values"
-    if isinstance(error.__context__, pickle.UnpicklingError):
-        cause = f"{error.__context__!s:.300}"
-    try:
-        archive = path if is_archive else legacy_pickle_as_archive(path)
-        names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(archive))
-    except Exception:  # As in loading, a damaged pickle may make it raise anything.
-        return (
-            f"it cannot parse the pickle ({cause}); "
-            "the file is damaged, or was saved with a pickle_protocol other than 2"
-        )
-    if not names:
-        return cause
-    shown = ", ".join(f"{name:.100}" for name in names[:_MAX_NAMES_SHOWN])
-    if len(names) > _MAX_NAMES_SHOWN:
-        shown += f" and {len(names) - _MAX_NAMES_SHOWN:,} more"
-    return f"it calls for {shown}; save only tensors and plain values, as a state_dict"
