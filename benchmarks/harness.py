@@ -58,7 +58,7 @@ def in_fresh_processes(
         # A process may leave the machine warmer or colder for the next.
         for way in random.sample(ways, len(ways)):
             output = subprocess.check_output([sys.executable, script, case, way], text=True)
-            runs[way].append(json.loads(output))
+            runs[way].append(json.loads(output.splitlines()[-1]))
     return {
         way: {key: statistics.median(run[key] for run in figures) for key in figures[0]}
         for way, figures in runs.items()
