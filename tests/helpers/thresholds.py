@@ -14,6 +14,8 @@ SHRUNK = {
     "_build.shards.SMALL_SHARD_BYTES": [1],
     "_files.encodings.bitsandbytes._ELEMENTS_AT_ONCE": [1, 300],
     "_files.encodings.ggml._ELEMENTS_AT_ONCE": [256],
+    "_files.encodings.lora._PRODUCTS_AT_ONCE": [1, 200],
+    "_files.encodings.lora._TILE_ROWS": [1, 3],
     "_files.encodings.weight_norm._ELEMENTS_AT_ONCE": [1, 5000],
     "_files.formats.strided._WINDOW_BYTES": [1, 48],
     "_port.moving.converting.BAND_ROWS": [1, 2, 3],

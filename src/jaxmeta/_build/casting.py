@@ -82,6 +82,13 @@ def cast_checked(value: object, dtype: DType, *, with_index: bool = True) -> Hos
     return _cast_integer(source, dtype, with_index)
 
 
+def is_plain_cast(values: HostArray, dtype: DType) -> bool:
+    """Whether NumPy's own cast does for these values what `cast_array` would."""
+    if _is_from_ml_dtypes(values.dtype):
+        return not _is_from_ml_dtypes(dtype) and _holds_all(dtype, as_dtype(values))
+    return _holds_all(dtype, as_dtype(values)) or _is_in_range(values, dtype)
+
+
 def cast_array(values: HostArray, dtype: DType, *, with_index: bool = True) -> HostArray:
     """`cast_checked` for an array of the same kind as `dtype`. It is quick if all is in range."""
     if values.size and not _holds_all(dtype, as_dtype(values)):

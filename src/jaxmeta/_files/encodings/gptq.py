@@ -13,6 +13,7 @@ from ..._meta.host import HostArray
 from ..._meta.placement import Box
 from .computed import OpenInputs, OpenTensor
 from .encoding import Decoded, EncodedWeight, Encoding, Naming
+from .packing import integer_codes, look_up
 from .settings import Settings
 from .tiles import FLOAT_DTYPES
 
@@ -70,7 +71,8 @@ class _GptqFormula:
         group_of_row -= groups[0]
         zeros = self._read_zeros(parts["qzeros"], (groups, columns))
         scales = parts["scales"].read_small((groups, columns)).astype(np.float32)
-        out[...] = self._read_codes(parts["qweight"], box) - zeros[group_of_row]
+        self._read_codes(parts["qweight"], box, out)
+        out -= zeros[group_of_row]
         out *= scales[group_of_row]
 
     def _groups(self, parts: OpenInputs, rows: tuple[int, int]) -> HostArray:
@@ -81,15 +83,17 @@ class _GptqFormula:
             raise ReadError(f"{parts['g_idx'].key!r} names a group that has no scales")
         return groups
 
-    def _read_codes(self, qweight: OpenTensor, box: Box) -> HostArray:
+    def _read_codes(self, qweight: OpenTensor, box: Box, out: HostArray) -> None:
         (start, stop), columns = box
         per_word = 32 // self.bits
         words = qweight.read(((start // per_word, -(-stop // per_word)), columns))
-        codes = np.empty((len(words), per_word, words.shape[1]), np.int16)
         for place in range(per_word):
-            codes[:, place] = words >> place * self.bits
-        codes &= 2**self.bits - 1
-        return codes.reshape(-1, words.shape[1])[start % per_word :][: stop - start]
+            # The rows that have this place in their words. The box may start after the first's.
+            rows = out[(place - start) % per_word :: per_word]
+            first_word = int(place < start % per_word)
+            codes = words[first_word : first_word + len(rows)] >> place * self.bits
+            codes &= 2**self.bits - 1
+            rows[...] = codes
 
     def _read_zeros(self, qzeros: OpenTensor, box: Box) -> HostArray:
         groups, columns = box
@@ -97,9 +101,9 @@ class _GptqFormula:
         if self.stores_zeros_less_one:
             # The ones were taken from the whole word, so a zero point of 0 borrowed from the next.
             words += 0xFFFFFFFF // (2**self.bits - 1)
-        zeros = words[..., None] >> np.arange(0, 32, self.bits, dtype=np.uint32)
-        zeros &= 2**self.bits - 1
-        return zeros.reshape(len(words), -1)[:, slice(*columns)].astype(np.int16)
+        zeros = np.empty((len(words), words.shape[1] * 32 // self.bits), np.float32)
+        look_up(words, integer_codes(self.bits), zeros)
+        return zeros[:, slice(*columns)]
 
 
 def _packs_inputs(weight: EncodedWeight) -> bool:

@@ -25,6 +25,8 @@ from .weight_norm import Normalizer
 _HEAD_WEIGHT = f"{HEAD}.weight"
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "shared.weight")
 _NAMES_COMPARED = 1000
+_TILE_ROWS = 16
+_PRODUCTS_AT_ONCE = 2**18
 
 
 def merge(base: Source, adapter: Source) -> Source:
@@ -199,5 +201,17 @@ def _add_product(scaling: float, inputs: OpenInputs, box: Box, out: HostArray) -
     rows = left.read((box[0], *[(0, size) for size in left.shape[1:]])).astype(np.float32)
     columns = right.read_small(((0, rank), *box[1:])).astype(np.float32)
     rows *= np.float32(scaling)
-    np.matmul(rows.reshape(-1, rank), columns.reshape(rank, -1), out=out.reshape(len(out), -1))
-    out += inputs["base"].read(box).astype(np.float32, copy=False)
+    _multiply(rows.reshape(-1, rank), columns.reshape(rank, -1), out.reshape(len(out), -1))
+    np.add(out, inputs["base"].read(box), out=out, dtype=np.float32)
+
+
+def _multiply(left: HostArray, right: HostArray, out: HostArray) -> None:
+    """In tiles for which BLAS starts no threads of its own, which would fight with the load's."""
+    width = max(_PRODUCTS_AT_ONCE // (_TILE_ROWS * len(right)), 1)
+    tiled_rows = len(left) - len(left) % _TILE_ROWS
+    left_tiles = left[:tiled_rows].reshape(-1, _TILE_ROWS, len(right))
+    out_tiles = out[:tiled_rows].reshape(-1, _TILE_ROWS, out.shape[1])
+    for start in range(0, out.shape[1], width):
+        columns = slice(start, start + width)
+        np.matmul(left_tiles, right[:, columns], out=out_tiles[..., columns])
+        np.matmul(left[tiled_rows:], right[:, columns], out=out[tiled_rows:, columns])

@@ -8,7 +8,7 @@ from types import EllipsisType
 
 import numpy as np
 
-from ..._build.casting import cast_array
+from ..._build.casting import cast_array, is_plain_cast
 from ..._meta.dtypes import DType, as_dtype, traits
 from ..._meta.errors import MetaError
 from ..._meta.host import HostArray
@@ -42,18 +42,42 @@ def is_verbatim(stored: HostArray, model: HostArray, box_size: int, rule: Rule) 
 
 
 def transfer(source: HostArray, target: HostArray, rule: Rule, *, is_saving: bool) -> None:
+    is_large = target.size >= LEAST_PLANNED_ELEMENTS
+    crowded_axis = _crowded_axis(source, target) if is_large else None
+    goes_straight = is_large and _run_alike(source, target)
     if _changes_values(source.dtype, target.dtype, rule):
-        source = converted(source, target.dtype, rule, is_saving=is_saving)
+        # A plain cast is left to the first copy that is made anyway, if that runs along rows.
+        is_copied_along_rows = goes_straight or crowded_axis is not None
+        if _has_arithmetic(rule) or not (
+            is_copied_along_rows and is_plain_cast(source, target.dtype)
+        ):
+            source = converted(source, target.dtype, rule, is_saving=is_saving)
+    if crowded_axis is not None:
+        source = _spread_out(source, crowded_axis, target.dtype)
+    if goes_straight or not is_large:
+        _copy(source, target)
+        return
     bits = _PLAIN_BITS[target.itemsize]
     source, target = source.view(bits), target.view(bits)
-    if target.size < LEAST_PLANNED_ELEMENTS:
-        target[...] = source
-        return
-    crowded_axis = _crowded_axis(source, target)
-    if crowded_axis is not None:
-        source = _spread_out(source, crowded_axis)
     for index in _passes(target.shape, target.strides, source.strides):
         target[index] = source[index]
+
+
+def _copy(source: HostArray, target: HostArray) -> None:
+    if source.dtype == target.dtype:
+        bits = _PLAIN_BITS[target.itemsize]
+        target.view(bits)[...] = source.view(bits)
+        return
+    with np.errstate(invalid="ignore"):
+        target[...] = source
+
+
+def _run_alike(source: HostArray, target: HostArray) -> bool:
+    """Whether both have long unbroken rows along the same axis, which NumPy copies well."""
+    for axis, size in enumerate(target.shape):
+        if size >= SHORTEST_LOOP and target.strides[axis] == target.itemsize:
+            return source.strides[axis] == source.itemsize
+    return False
 
 
 def _crowded_axis(source: HostArray, target: HostArray) -> int | None:
@@ -65,15 +89,15 @@ def _crowded_axis(source: HostArray, target: HostArray) -> int | None:
     return None if source.strides[inner] % CROWDED_STRIDE_BYTES else inner
 
 
-def _spread_out(values: HostArray, axis: int) -> HostArray:
+def _spread_out(values: HostArray, axis: int, dtype: DType) -> HostArray:
     """A copy with a spare cache line after each step along `axis`, and otherwise in that order."""
     others = [other for other in range(values.ndim) if other != axis]
     order = [axis, *sorted(others, key=lambda other: -abs(values.strides[other]))]
     in_order = values.transpose(order)
     row_size = in_order[0].size
-    rows = np.empty((len(in_order), row_size + CACHE_LINE_BYTES // values.itemsize), values.dtype)
+    rows = np.empty((len(in_order), row_size + CACHE_LINE_BYTES // dtype.itemsize), dtype)
     copy = rows[:, :row_size].reshape(in_order.shape)
-    copy[...] = in_order
+    _copy(in_order, copy)
     return copy.transpose(np.argsort(order))
 
 
