@@ -7,7 +7,7 @@ partner (`leftovers.py`). No step raises for a mismatch, so that one report can 
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..._check.report import Diff, with_footnotes
 from ..._files.source import Source, StoredTensor
@@ -67,6 +67,10 @@ class RuleUse:
     model: Mapping[NameIndex, int]
 
 
+def _no_footnotes(faults: Sequence[Fault]) -> Sequence[str]:
+    return ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Match:
     """A model's tensors, paired with stored ones.
@@ -79,7 +83,7 @@ class Match:
         faults: Everything that does not fit.
         unused: The stored tensors that no use of a rule names.
         named: The stored tensors of every use, sized or not. A tied one appears several times.
-        footnotes: What a report of the faults ends with.
+        footnotes_for: Gives the advice that a report of some of the faults ends with.
     """
 
     model: FlatTree
@@ -88,7 +92,7 @@ class Match:
     faults: tuple[Fault, ...]
     unused: tuple[StoredTensor, ...]
     named: tuple[StoredTensor, ...]
-    footnotes: tuple[str, ...] = ()
+    footnotes_for: Callable[[Sequence[Fault]], Sequence[str]] = _no_footnotes
 
     def tensors(self) -> list[StoredTensor]:
         """Each stored tensor that some use of a rule names, sized or not, once."""
@@ -99,7 +103,7 @@ class Match:
         if faults is None:
             faults = self.faults
         diff = report(faults, self.unused, len(self.model.paths) + len(self.unused))
-        return with_footnotes(diff, self.footnotes)
+        return with_footnotes(diff, self.footnotes_for(faults) if faults else ())
 
     def require(self) -> None:
         if self.faults:
@@ -191,11 +195,15 @@ def _match(
     match = _frozen(model, metas, assignment.uses, faults, unused)
     if not faults:
         return match
-    footnotes = encoded.footnotes()
-    # A weight that is still encoded goes by other names and shapes, and is not new for that.
-    if not footnotes and not is_saving:
-        footnotes = new_part_footnotes(faults, assignment.uses, model)
-    return dataclasses.replace(match, footnotes=tuple(footnotes))
+
+    def footnotes_for(reported: Sequence[Fault]) -> Sequence[str]:
+        # A weight that is still encoded goes by other names and shapes, and is not new for that.
+        footnotes = encoded.footnotes()
+        if footnotes or is_saving:
+            return footnotes
+        return new_part_footnotes(reported, assignment.uses, model)
+
+    return dataclasses.replace(match, footnotes_for=footnotes_for)
 
 
 def _require_distinct(paths: Sequence[str]) -> None:
