@@ -29,6 +29,7 @@ SHRUNK = {
     "_port.moving.cutting.MAX_BOX_BYTES": [8, 40, 400],
     "_port.moving.schedule.MAX_WAVE_BOXES": [1, 3],
     "_port.moving.schedule.MAX_WAVE_BYTES": [1, 64],
+    "_port.saving.schedule.MAX_WAVE_BYTES": [1, 64],
 }
 
 

@@ -1,5 +1,4 @@
 import errno
-import io
 import itertools
 import json
 import os
@@ -20,6 +19,7 @@ from safetensors.numpy import load_file
 
 import jaxmeta as jm
 from jaxmeta import Rule, TensorMeta
+from jaxmeta._port.saving import shards
 
 W = np.arange(48, dtype=np.float32).reshape(8, 6)
 THREE = {name: W + index for index, name in enumerate("abc")}
@@ -77,29 +77,35 @@ def test_each_tensor_is_aligned_in_its_file(tmp_path):
         assert (start + header[key]["data_offsets"][0]) % array.itemsize == 0
 
 
-def test_a_short_write_is_continued(tmp_path, monkeypatch):
-    class ShortWrites(io.FileIO):
-        def write(self, data):
-            return super().write(data[:50])
-
-    monkeypatch.setattr(io, "FileIO", ShortWrites)
-    jm.save(THREE, tmp_path)
-    assert_same_bits(load_file(tmp_path / "model.safetensors"), THREE)
-
-
-def test_packed_rows_of_odd_length_are_cut_at_whole_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxmeta._port.moving.cutting.MAX_BOX_BYTES", 11 * 3)
-    arrays = {"w": (W % 5).reshape(16, 3).astype("float4_e2m1fn")}
+@pytest.mark.parametrize("dtype", ["float4_e2m1fn", "float6_e2m3fn"])
+@pytest.mark.parametrize("box_bytes", [1, 5, 33])
+def test_packed_elements_may_be_cut_within_a_byte(tmp_path, monkeypatch, dtype, box_bytes):
+    monkeypatch.setattr("jaxmeta._port.moving.cutting.MAX_BOX_BYTES", box_bytes)
+    arrays = dict.fromkeys("vw", (W % 5).reshape(16, 3).astype(dtype))
     jm.save(arrays, tmp_path)
     assert_same_bits(jm.load(arrays, tmp_path, xp=np), arrays)
 
 
-def test_shards_that_share_a_byte_are_not_written_apart(tmp_path, auto_mesh, monkeypatch):
-    monkeypatch.setattr("jaxmeta._port.moving.schedule.MAX_WAVE_BOXES", 1)
-    array = jax.device_put(np.ones(6, "float4_e2m1fn"), NamedSharding(auto_mesh, P("model")))
-    with pytest.raises(jm.MetaError, match="^w: two of its shards share a byte"):
-        jm.save({"w": array}, tmp_path)
-    assert not names_in(tmp_path)
+def test_shards_may_share_a_byte(tmp_path, auto_mesh, monkeypatch):
+    monkeypatch.setattr("jaxmeta._port.saving.schedule.MAX_WAVE_BYTES", 1)
+    arrays = {"w": (W[0] % 5).astype("float4_e2m1fn")}
+    jm.save(jax.device_put(arrays, NamedSharding(auto_mesh, P("model"))), tmp_path)
+    assert_same_bits(jm.load(arrays, tmp_path, xp=np), arrays)
+
+
+@pytest.mark.parametrize("spec", [P(), P("model"), P(None, "data")], ids=str)
+def test_only_a_waves_part_leaves_an_accelerator(tmp_path, auto_mesh, monkeypatch, spec):
+    stacked = np.stack([W + layer for layer in range(4)])
+    fetched, fetch = [], shards.fetch
+    monkeypatch.setattr(shards, "platform_of", lambda _: "gpu")
+    monkeypatch.setattr(shards, "fetch", lambda x: (fetched.append(x.nbytes), fetch(x))[1])
+    monkeypatch.setattr("jaxmeta._port.saving.schedule.MAX_WAVE_BYTES", W.nbytes)
+    arrays = {"w": jax.device_put(stacked, NamedSharding(auto_mesh, spec))}
+    with jax.transfer_guard("disallow"):
+        jm.save(arrays, tmp_path, rules=[Rule("w.{l}", "w", "o i -> l o i")])
+    assert (sum(fetched), max(fetched) <= W.nbytes) == (stacked.nbytes, True)
+    expected = {f"w.{layer}": W + layer for layer in range(4)}
+    assert_same_bits(load_file(tmp_path / "model.safetensors"), expected)
 
 
 def test_like_gives_names_dtypes_and_unpadded_sizes(tmp_path):

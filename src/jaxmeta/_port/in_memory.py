@@ -57,13 +57,8 @@ def current_value(array: Shaped | complex) -> Shaped | complex:
     return array[...] if isinstance(array, jax.Ref) else array
 
 
-def shards_of(
-    array: Shaped | complex, *, first_copies_only: bool = False
-) -> dict[Box, Callable[[], HostArray]]:
-    """The distinct boxes of an array that this process holds, each with a way to fetch it.
-
-    With `first_copies_only`, a box that several processes hold is given in only one of them.
-    """
+def shards_of(array: Shaped | complex) -> dict[Box, Callable[[], HostArray]]:
+    """The distinct boxes of an array that this process holds, each with a way to fetch it."""
     array = current_value(array)
     if is_number(array):
         return {(): functools.partial(cast_checked, array, known_dtype(NUMBER_METAS[type(array)]))}
@@ -76,8 +71,7 @@ def shards_of(
         return {box_of((), shape): functools.partial(to_host, array)}
     shards: dict[Box, Callable[[], HostArray]] = {}
     for shard in array.addressable_shards:
-        if not first_copies_only or shard.replica_id == 0:
-            shards[box_of(shard.index, shape)] = functools.partial(to_host, shard.data)
+        shards[box_of(shard.index, shape)] = functools.partial(to_host, shard.data)
     return shards
 
 

@@ -22,6 +22,7 @@ from .fresh.making import make_fresh
 from .fresh.plan import InitOption, plan_fresh, require_init
 from .in_memory import open_arrays
 from .matching.match import Allowed, Match, match_for_loading
+from .moving.downloads import download_files
 from .moving.execute import execute
 from .moving.loader import Loader
 from .moving.progress import require_progress
@@ -144,6 +145,8 @@ def load(
         scheduled = schedule(matched, {at: boxes_of(target) for at, target in targets.items()})
     with team.in_step():
         loader = Loader(matched, targets, make_fresh(fresh, targets))
+        # The hub draws bars of its own, which are done before ours appears.
+        download_files(scheduled)
         arrays = execute(scheduled, loader, progress)
     return _rebuild(model, arrays)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -10,9 +10,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from .._meta.errors import MetaError, MismatchError, ReadError, WriteError
+from .._meta.host import HostArray
 from .._meta.placement import is_abstract
 from .._meta.settings import own_settings
 
+# A process sends this much at once, which its first device holds twice.
+MAX_EXCHANGE_BYTES = 2**25
 _MESSAGE_BYTES = 4096
 # JSON takes up to 12 bytes for a character, and a failure's text must fit in a message.
 _MAX_FAILURE_LENGTH = _MESSAGE_BYTES // 13
@@ -41,7 +44,10 @@ class Team:
         processes = {device.process_index for device in devices}
         # With no devices to ask about, `process_index` would start a backend for nothing.
         self.is_alone = not devices or jax.process_index() not in processes
-        self.is_leader = self.is_alone or jax.process_index() == min(processes)
+        self.own_process = jax.process_index() if devices else 0
+        self.processes = [self.own_process] if self.is_alone else sorted(processes)
+        self.is_leader = self.own_process == self.processes[0]
+        self._has_failed = False
         self._devices = sorted(devices, key=lambda device: device.id)
         if not self.is_alone:
             # On CPUs the first exchange between some devices waits only 30 s, and later ones far
@@ -57,10 +63,18 @@ class Team:
         try:
             yield
         except BaseException as error:
-            self._gather(json.dumps(_failure_of(error)))
+            # If this is another's failure, all have heard of it, and none waits for a message.
+            if not self._has_failed:
+                self._has_failed = True
+                self._gather(json.dumps(_failure_of(error)))
             raise
+        self._meet()
+
+    def _meet(self) -> None:
+        """Waits for the others, and raises if one of them has failed."""
         for process, message in self._gather("").items():
             if message:
+                self._has_failed = True
                 failure = _Failure(*json.loads(message))
                 raise _ERRORS[failure.kind](f"process {process} failed: {failure.text}")
 
@@ -74,6 +88,46 @@ class Team:
             return message
         messages = self._gather(message)
         return messages[min(messages)]
+
+    def send_to_each(
+        self, outgoing: Mapping[int, HostArray], lengths: Mapping[tuple[int, int], int]
+    ) -> dict[int, HostArray]:
+        """Sends bytes to each process, and gives those from each. It is for use within `in_step`.
+
+        `lengths` is the same in all, and has the bytes that go from one process to another.
+        """
+        if self.is_alone:
+            raise MetaError("other processes hold the arrays, so only they can save them")
+        self._meet()
+        incoming = {}
+        for (sender, receiver), length in lengths.items():
+            if receiver == self.own_process:
+                incoming[sender] = np.empty(length, np.uint8)
+        # Each width is a program to compile, so it is a power of two or the largest.
+        longest, count = max(lengths.values()), len(self.processes)
+        width = min(2 ** longest.bit_length(), max(MAX_EXCHANGE_BYTES // count, 1))
+        for start in range(0, longest, width):
+            rows = np.zeros((count, width), np.uint8)
+            for receiver, data in outgoing.items():
+                part = data[start : start + width]
+                rows[self.processes.index(receiver), : len(part)] = part
+            rows = self._swap_rows(rows)
+            for sender, data in incoming.items():
+                part = data[start : start + width]
+                part[:] = rows[self.processes.index(sender), : len(part)]
+        return incoming
+
+    def _swap_rows(self, rows: HostArray) -> HostArray:
+        """Each process gives a row for each, and gets the rows that are for it."""
+        one_each = {device.process_index: device for device in self._devices}
+        mesh = Mesh(np.array([one_each[process] for process in self.processes]), ("all",))
+        by_sender = NamedSharding(mesh, PartitionSpec("all"))
+        by_receiver = NamedSharding(mesh, PartitionSpec(None, "all"))
+        with own_settings():
+            shape = (len(rows), *rows.shape)
+            sent = jax.make_array_from_callback(shape, by_sender, lambda _: rows[None])
+            received = jax.jit(_identity, out_shardings=by_receiver)(sent)
+            return np.asarray(jax.device_get(received.addressable_data(0)))[:, 0]
 
     def _gather(self, message: str) -> dict[int, str]:
         """Every process's short ASCII message, by its index and in that order."""

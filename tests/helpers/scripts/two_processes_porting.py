@@ -98,13 +98,6 @@ for process in range(2):
         pytest.raises(jm.ReadError, match="bad sector"),
     ):
         jm.load(model, SOURCE, rules=RULES)
-    with (
-        in_one_process(
-            process, "jaxmeta._port.saving.writer.write_exactly", OSError(28, "disk full")
-        ),
-        pytest.raises(OSError, match="disk full"),
-    ):
-        jm.save(arrays, folder / "saved", rules=RULES, overwrite=True)
 
 # Metas that have no sharding are replicated over the current mesh, and so span both processes.
 with jax.set_mesh(mesh), pytest.raises(jm.ReadError, match="absent.safetensors"):

@@ -71,7 +71,7 @@ def cut(tensor: StoredTensor, copies: Sequence[BoxCopy], *, is_remote: bool) -> 
             needed[0] = _split_at_edges(needed[0], row_ranges)
     for region in itertools.product(*needed):
         for box in split_box(region, MAX_BOX_BYTES // itemsize):
-            if inside := _copies_within(box, copies, bounds):
+            if inside := copies_within(box, copies, bounds):
                 yield StoredBox(box, inside)
 
 
@@ -82,9 +82,6 @@ def split_box(box: Box, max_elements: int) -> Iterator[Box]:
         return
     (start, stop), row = box[0], box[1:]
     rows = max(max_elements // volume(row), 1)
-    if rows > 8:
-        # Elements of under 8 bits then end on a whole byte.
-        rows -= rows % 8
     for first in range(start, stop, rows):
         for part_of_row in split_box(row, max_elements):
             yield (first, min(first + rows, stop)), *part_of_row
@@ -103,7 +100,7 @@ def _needed_ranges(
     least_gap_bytes: int,
 ) -> list[list[_Range]]:
     """For each dim, the ranges of it that the copies have, with the short gaps filled in."""
-    hull = _hull_of(bounds)
+    hull = hull_of(bounds)
     has_no_gaps = _are_as_large_as(copies, hull)
     needed = []
     for dim, (size, (start, stop)) in enumerate(zip(shape, hull, strict=True)):
@@ -124,7 +121,7 @@ def _needed_ranges(
     return needed
 
 
-def _hull_of(boxes: list[Box]) -> Box:
+def hull_of(boxes: list[Box]) -> Box:
     """The smallest box that holds all of these."""
     hull = []
     for ranges in zip(*boxes, strict=True):
@@ -153,7 +150,7 @@ def _split_at_edges(ranges: list[_Range], others: list[_Range]) -> list[_Range]:
     return split
 
 
-def _copies_within(box: Box, copies: Sequence[BoxCopy], bounds: list[Box]) -> list[BoxCopy]:
+def copies_within(box: Box, copies: Sequence[BoxCopy], bounds: list[Box]) -> list[BoxCopy]:
     """The part of each copy that lies in a box. `bounds` has the box that holds each whole copy."""
     inside = []
     for copy, bound in zip(copies, bounds, strict=True):

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from ..._files.places.folder import MAX_DOWNLOADS
 from .jobs import jobs_in
-from .schedule import Schedule
+from .schedule import Schedule, Wave
 
 
-def download_files(schedule: Schedule) -> None:
+def download_files(schedule: Schedule[Wave]) -> None:
     """Left to the jobs, which go through one file after another, the downloads would take turns."""
-    if not any(tensor.data and tensor.data.access.downloads for tensor in schedule.match.tensors()):
+    if not any(tensor.data and tensor.data.access.downloads for tensor in schedule.tensors):
         return
     downloads: dict[Callable[[], object], None] = {}
     for wave in schedule.waves:

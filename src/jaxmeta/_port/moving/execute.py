@@ -1,9 +1,8 @@
 """The execute stage: a schedule's waves in turn, and each wave's jobs on several threads."""
 
-import functools
 import threading
-from collections.abc import Mapping
-from typing import Protocol, TypeAlias, TypeVar
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -11,17 +10,15 @@ from ..._meta.dtypes import DType
 from ..._meta.host import HostArray
 from ..._meta.placement import Box, shape_of, volume
 from . import cutting
-from .downloads import download_files
-from .jobs import Job, jobs_in
 from .progress import ProgressBar
-from .schedule import ModelBox, Schedule, Wave
+from .schedule import Schedule
 from .threads import Threads
 
+W_contra = TypeVar("W_contra", contravariant=True)
 T_co = TypeVar("T_co", covariant=True)
+W = TypeVar("W")
+J = TypeVar("J")
 T = TypeVar("T")
-
-# The host's memory for each of a wave's boxes.
-WaveValues: TypeAlias = Mapping[ModelBox, HostArray]
 
 
 class Scratch(threading.local):
@@ -37,42 +34,33 @@ class Scratch(threading.local):
         return np.ndarray(shape_of(box), dtype, self._memory)
 
 
-class Mover(Protocol[T_co]):
+class Mover(Protocol[W_contra, J, T_co]):
     """One direction of moving: from a source to the model's shards, or from those to files."""
 
     @property
     def label(self) -> str:
         """What a progress bar says."""
 
-    def begin_wave(self, wave: Wave, threads: Threads) -> WaveValues:
-        """Memory for the wave's boxes: empty if they are to be read, and else with their values."""
+    def begin_wave(self, wave: W_contra, threads: Threads) -> Iterable[J]:
+        """Gets the wave's memory on the host, and gives its jobs."""
 
-    def move(self, job: Job, values: WaveValues, scratch: Scratch) -> None:
-        """Does one job. Several threads call this at once."""
+    def move(self, job: J, scratch: Scratch) -> int:
+        """Does one job, and gives the bytes that it moved. Several threads call this at once."""
 
-    def end_wave(self, values: WaveValues) -> None:
-        """Called once all of the wave's jobs are done."""
+    def end_wave(self) -> None:
+        """Lets go of the wave's memory, once all of its jobs are done."""
 
     def result(self) -> T_co: ...
 
 
-def execute(schedule: Schedule, mover: Mover[T], progress: bool | None) -> T:
-    # The hub draws bars of its own, which are done before this one appears.
-    download_files(schedule)
+def execute(schedule: Schedule[W], mover: Mover[W, J, T], progress: bool | None) -> T:
     scratch = Scratch()
-
-    def do(values: WaveValues, job: Job) -> None:
-        mover.move(job, values, scratch)
-        bar.advance(job.nbytes)
-
     with (
         ProgressBar(mover.label, schedule.nbytes, progress) as bar,
-        Threads(schedule.match.tensors()) as threads,
+        Threads(schedule.tensors) as threads,
     ):
         for wave in schedule.waves:
-            values = mover.begin_wave(wave, threads)
-            threads.map(functools.partial(do, values), jobs_in(wave))
-            mover.end_wave(values)
-            # The host must not hold this wave while it makes room for the next.
-            del values
+            jobs = mover.begin_wave(wave, threads)
+            threads.map(lambda job: bar.advance(mover.move(job, scratch)), jobs)
+            mover.end_wave()
     return mover.result()

@@ -1,7 +1,7 @@
 """Moving in the direction of loading: stored boxes are read, and shards go to their devices."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 
@@ -18,8 +18,8 @@ from ..in_memory import ArrayData
 from ..matching.match import Match
 from .converting import is_verbatim, transfer
 from .cutting import StoredBox
-from .execute import Scratch, WaveValues
-from .jobs import Job
+from .execute import Scratch
+from .jobs import Job, jobs_in
 from .schedule import ModelBox, Wave
 from .threads import Threads
 
@@ -41,13 +41,15 @@ class Loader:
         for position, target in targets.items():
             if match.metas[position] is not None:
                 self._assemblies[position] = Assembly(target)
+        self._values: dict[ModelBox, HostArray] = {}
         self._in_transit: list[jax.Array] = []
 
-    def begin_wave(self, wave: Wave, threads: Threads) -> WaveValues:
-        return {model_box: self._allocate(model_box) for model_box in wave}
+    def begin_wave(self, wave: Wave, threads: Threads) -> Iterator[Job]:
+        self._values = {model_box: self._allocate(model_box) for model_box in wave}
+        return jobs_in(wave)
 
-    def move(self, job: Job, values: WaveValues, scratch: Scratch) -> None:
-        tensor = job.tensor
+    def move(self, job: Job, scratch: Scratch) -> int:
+        tensor, values = job.tensor, self._values
         # The box that an error is about.
         model_box = job.boxes[0].copies[0].model_box
         try:
@@ -66,8 +68,10 @@ class Loader:
             raise
         except MetaError as error:
             raise located(self._match.both_names(model_box.position, tensor.key), error) from None
+        return job.nbytes
 
-    def end_wave(self, values: WaveValues) -> None:
+    def end_wave(self) -> None:
+        values, self._values = self._values, {}
         # This wave was read while the one before went to its devices. Until that one has arrived
         # the host holds it too, so no third may be started.
         jax.block_until_ready(self._in_transit)
@@ -108,7 +112,7 @@ class Loader:
 
 
 def _try_reading_in_place(
-    read: ReadBox, stored_box: StoredBox, stored: HostArray, values: WaveValues
+    read: ReadBox, stored_box: StoredBox, stored: HostArray, values: Mapping[ModelBox, HostArray]
 ) -> bool:
     """Reads a box straight into the model's memory, if it goes there as it is."""
     if len(stored_box.copies) > 1:

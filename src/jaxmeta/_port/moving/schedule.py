@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
+from ..._files.source import StoredTensor
 from ..._meta.dtypes import DType
 from ..._meta.placement import Box, volume
 from ..._meta.tensor import known_dtype
 from ..matching.match import Match, NameIndex, RuleUse
 from ..rules.views import ViewPair, view_pairs
+
+W = TypeVar("W")
 
 # This bounds the host's memory. A box that is larger makes a wave by itself.
 MAX_WAVE_BYTES = 2**30
@@ -46,15 +49,15 @@ Wave: TypeAlias = tuple[ModelBox, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
-    """All that this process has to move. It says nothing of the direction."""
+class Schedule(Generic[W]):
+    """All that this process has to move: of which stored tensors, in which waves, and how much."""
 
-    match: Match
-    waves: tuple[Wave, ...]
+    tensors: Sequence[StoredTensor]
+    waves: tuple[W, ...]
     nbytes: int
 
 
-def schedule(match: Match, boxes: Mapping[int, Iterable[Box]]) -> Schedule:
+def schedule(match: Match, boxes: Mapping[int, Iterable[Box]]) -> Schedule[Wave]:
     """`boxes` gives the boxes to move for each of the model's tensors, by its position."""
     waves = []
     wave: list[ModelBox] = []
@@ -71,7 +74,7 @@ def schedule(match: Match, boxes: Mapping[int, Iterable[Box]]) -> Schedule:
         total_bytes += nbytes
     if wave:
         waves.append(tuple(wave))
-    return Schedule(match, tuple(waves), total_bytes)
+    return Schedule(match.tensors(), tuple(waves), total_bytes)
 
 
 def _by_shared_tensors(match: Match, boxes: Mapping[int, Iterable[Box]]) -> list[list[ModelBox]]:

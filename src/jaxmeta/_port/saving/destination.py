@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import io
 import os
 import re
 import shutil
@@ -74,14 +75,16 @@ class Destination:
     def staging_folder(self, token: str) -> Path:
         return self.folder / f"{self._staging_prefix}{token}"
 
-    def prepare(self, staging: Path, files: Sequence[FileLayout]) -> None:
-        """Makes the files, with their headers, and zeros for the rest."""
+    def prepare(self, staging: Path) -> None:
         self.sweep()
         staging.mkdir(parents=True)
-        for file in files:
-            with (staging / file.name).open("xb") as stream:
-                stream.write(file.header)
-                stream.truncate(file.size)
+
+    @contextlib.contextmanager
+    def create(self, staging: Path, name: str) -> Iterator[io.BufferedWriter]:
+        with (staging / name).open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
 
     def commit(self, staging: Path, files: Sequence[FileLayout]) -> None:
         old = self.files_to_replace()

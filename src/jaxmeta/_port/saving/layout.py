@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..._files.formats.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, METADATA_KEY, SINGLE
@@ -17,12 +17,11 @@ _WIDER_DTYPES = {"int": "int8", "float": "bfloat16", "complex": "complex64"}
 
 
 class FileLayout(NamedTuple):
-    """A file to write. `header` is its first bytes, and `offsets` count from its start."""
+    """A file to write. `header` is its first bytes, and `tensors` follow in their order."""
 
     name: str
     header: bytes
-    offsets: dict[str, int]
-    size: int
+    tensors: Sequence[StoredTensor]
 
 
 def as_metadata(metadata: object) -> dict[str, str]:
@@ -43,7 +42,7 @@ def as_metadata(metadata: object) -> dict[str, str]:
 
 
 def lay_out(
-    tensors: Iterable[StoredTensor], max_file_bytes: float, metadata: dict[str, str]
+    tensors: Sequence[StoredTensor], max_file_bytes: float, metadata: dict[str, str]
 ) -> list[FileLayout]:
     """A tensor that is larger than `max_file_bytes` gets a file to itself."""
     shards: list[list[StoredTensor]] = [[]]
@@ -57,6 +56,10 @@ def lay_out(
             shard_bytes = 0
         shards[-1].append(tensor)
         shard_bytes += nbytes
+    # Within a file, the layers of a stack stay together, so that each stack is fetched in one go.
+    order = {tensor.key: index for index, tensor in enumerate(tensors)}
+    for shard in shards:
+        shard.sort(key=lambda tensor: order[tensor.key])
     if len(shards) == 1:
         return [_lay_out_file(SINGLE, shards[0], metadata)]
     files = []
@@ -71,8 +74,9 @@ def index_of(files: Sequence[FileLayout], folder: str = "") -> bytes:
     weight_map = {}
     total_size = 0
     for file in files:
-        weight_map.update(dict.fromkeys(file.offsets, folder + file.name))
-        total_size += file.size - len(file.header)
+        for tensor in file.tensors:
+            weight_map[tensor.key] = folder + file.name
+            total_size += tensor.meta.nbytes
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
 
@@ -103,16 +107,15 @@ def _require_storable(tensor: StoredTensor) -> None:
 
 def _lay_out_file(name: str, tensors: list[StoredTensor], metadata: dict[str, str]) -> FileLayout:
     listing: dict[str, object] = {METADATA_KEY: metadata}
-    starts = {}
     end = 0
     # With the widest elements first, every tensor is aligned.
-    for tensor in sorted(tensors, key=lambda tensor: -traits(known_dtype(tensor.meta)).bits):
-        starts[tensor.key] = end
-        end += tensor.meta.nbytes
+    tensors = sorted(tensors, key=lambda tensor: -traits(known_dtype(tensor.meta)).bits)
+    for tensor in tensors:
+        start, end = end, end + tensor.meta.nbytes
         listing[tensor.key] = {
             "dtype": traits(known_dtype(tensor.meta)).safetensors,
             "shape": tensor.meta.shape,
-            "data_offsets": [starts[tensor.key], end],
+            "data_offsets": [start, end],
         }
     text = json.dumps(listing, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -122,5 +125,4 @@ def _lay_out_file(name: str, tensors: list[StoredTensor], metadata: dict[str, st
             "save to a folder with a lower max_file_bytes, or with less metadata"
         )
     header = len(text).to_bytes(LENGTH_BYTES, "little") + text
-    offsets = {key: len(header) + start for key, start in starts.items()}
-    return FileLayout(name, header, offsets, len(header) + end)
+    return FileLayout(name, header, tensors)

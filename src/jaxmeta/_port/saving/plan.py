@@ -3,19 +3,18 @@
 import collections
 import dataclasses
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from ..._meta.arrays import Shaped, is_concrete
+from ..._files.source import Source
 from ..._meta.errors import MetaError, locating
-from ..._meta.host import HostArray
-from ..._meta.placement import Box
 from ..._meta.tree import TreeMeta
-from ..in_memory import open_arrays, require_values, shards_of
+from ..in_memory import open_arrays, require_values
 from ..matching.match import Match, match_for_saving
 from ..rules.rule import ParsedRule
 from ..rules.views import view_pairs
 from ..user_tree import UserTree
 from .layout import FileLayout, lay_out
+from .shards import ShardedArray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,22 +24,29 @@ class SavePlan:
     Attributes:
         match: It has no faults.
         files: The files to write.
-        shards: For each tensor, the boxes that this process holds, and how to fetch each.
-        whole_here: The tensors that this process holds all of. Every other process has its own.
+        arrays: The tensors that are not left out.
         shared_keys: The stored tensors in which one element stands for several of the model's,
             because tensors are tied or a pattern repeats.
     """
 
     match: Match
     files: Sequence[FileLayout]
-    shards: Mapping[int, Mapping[Box, Callable[[], HostArray]]]
-    whole_here: frozenset[int]
+    arrays: Mapping[int, ShardedArray]
     shared_keys: frozenset[str]
 
     @property
     def digest(self) -> str:
         """It is the same in processes that are about to write the same files."""
-        return hashlib.sha256(b"".join(file.header for file in self.files)).hexdigest()
+        digest = hashlib.sha256()
+        for file in self.files:
+            digest.update(file.name.encode() + file.header)
+        # What the processes send to each other follows from these.
+        rules = dict.fromkeys(use.rule.rule for use in self.match.uses)
+        digest.update(repr(list(rules)).encode())
+        for array in self.arrays.values():
+            if not array.is_whole_here:
+                digest.update(repr((array.dtype, array.holders)).encode())
+        return digest.hexdigest()
 
 
 def plan_save(
@@ -50,38 +56,37 @@ def plan_save(
     max_file_bytes: float,
     metadata: dict[str, str],
 ) -> SavePlan:
+    described = None
+    if like is not None:
+        described = Source([tensor._replace(data=None) for tensor in open_arrays(like).tensors])
     match = match_for_saving(
         tree.flat,
-        None if like is None else open_arrays(like),
+        described,
         rules,
         own_keys=[tree.dotted_names.get(path, path) for path in tree.flat.paths],
         empty_paths=tree.empty_paths,
     )
     match.require()
-    shards = {}
-    whole_here = set()
-    for position, array in _arrays_to_save(tree, match).items():
-        shards[position] = shards_of(array, first_copies_only=True)
-        if not is_concrete(array) or array.is_fully_addressable:
-            whole_here.add(position)
+    arrays = _arrays_to_save(tree, match)
     tensors = match.tensors()
     if not tensors:
         raise MetaError("there is no tensor to save")
     files = lay_out(tensors, max_file_bytes, metadata)
-    return SavePlan(match, files, shards, frozenset(whole_here), _shared_keys(match))
+    return SavePlan(match, files, arrays, _shared_keys(match))
 
 
-def _arrays_to_save(tree: UserTree, match: Match) -> dict[int, Shaped | complex]:
+def _arrays_to_save(tree: UserTree, match: Match) -> dict[int, ShardedArray]:
     arrays = {}
     for position, path in enumerate(tree.flat.paths):
-        if match.metas[position] is None:
+        as_stored = match.metas[position]
+        if as_stored is None:
             continue
         with locating(path):
             if path not in tree.values:
                 meta = tree.flat.metas[position]
                 raise MetaError(f"save takes arrays, and this only describes one: {meta}")
             require_values(tree.values[path])
-        arrays[position] = tree.values[path]
+            arrays[position] = ShardedArray(tree.values[path], as_stored)
     return arrays
 
 

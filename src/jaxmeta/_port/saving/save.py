@@ -2,27 +2,29 @@
 
 import contextlib
 import dataclasses
+import functools
+import hashlib
 import math
 import os
 import secrets
 from collections.abc import Iterable, Mapping
 
 from ..._meta.arrays import is_concrete
-from ..._meta.errors import MetaError
+from ..._meta.errors import MetaError, printable
 from ..._meta.shapes import as_int
 from ..._meta.tree import TreeMeta
 from ..._meta.types import PyTree
 from ..in_memory import current_value
 from ..moving.execute import execute
 from ..moving.progress import require_progress
-from ..moving.schedule import Schedule, schedule
 from ..processes import Team
 from ..rules.rule import Rule, parsed_rules
 from ..user_tree import UserTree, flatten_arrays
-from .destination import Destination, sync
+from .destination import Destination
 from .layout import as_metadata
 from .plan import SavePlan, plan_save
-from .writer import Verifier, Writer
+from .schedule import schedule_saving
+from .writer import Writer
 
 
 def save(
@@ -84,22 +86,20 @@ def save(
             math.inf if destination.is_one_file else limit,
             as_metadata(metadata),
         )
-        is_replacing = bool(destination.files_to_replace())
+        destination.files_to_replace()
+        scheduled = schedule_saving(plan, team)
     if not team.all_agree(plan.digest):
         raise MetaError("the processes were given different tensors, rules or options to save")
+    _require_same_values(plan, team)
     staging = destination.staging_folder(team.from_leader(secrets.token_hex(4)))
 
     try:
         with team.in_step(), destination.writing():
             if team.is_leader:
-                destination.prepare(staging, plan.files)
-        with team.in_step(), destination.writing():
-            execute(_schedule_writing(plan, team), Writer(plan, staging), progress)
-            if is_replacing:
-                for file in plan.files:
-                    sync(staging / file.name)
-        with team.in_step(), destination.writing():
-            execute(_schedule_verifying(plan, team), Verifier(plan, staging), progress=False)
+                destination.prepare(staging)
+        with team.in_step(), destination.writing(), contextlib.ExitStack() as open_files:
+            create = functools.partial(destination.create, staging)
+            execute(scheduled, Writer(plan, team, create, open_files), progress)
         with team.in_step(), destination.writing():
             if team.is_leader:
                 destination.commit(staging, plan.files)
@@ -124,19 +124,17 @@ def _as_byte_count(max_file_bytes: object) -> int:
     return count
 
 
-def _schedule_writing(plan: SavePlan, team: Team) -> Schedule:
-    """Each process writes its own shards. What every process has whole, only the leader writes."""
-    boxes = dict(plan.shards)
-    if not team.is_leader:
-        for position in plan.whole_here:
-            del boxes[position]
-    return schedule(plan.match, boxes)
-
-
-def _schedule_verifying(plan: SavePlan, team: Team) -> Schedule:
-    """The tensors whose place in a file may hold another's values: a twin's, or the leader's."""
-    positions = set() if team.is_alone else set(plan.whole_here)
-    for use in plan.match.uses:
-        if any(tensor.key in plan.shared_keys for tensor in use.stored.values()):
-            positions.update(use.model.values())
-    return schedule(plan.match, {position: plan.shards[position] for position in positions})
+def _require_same_values(plan: SavePlan, team: Team) -> None:
+    """An array that each process has for itself, such as a step count, is saved from only one."""
+    if team.is_alone:
+        return
+    digests = {}
+    with team.in_step():
+        for position, array in plan.arrays.items():
+            if array.is_whole_here:
+                digests[plan.match.model.paths[position]] = array.digest()
+    if team.all_agree(hashlib.sha256("".join(digests.values()).encode()).hexdigest()):
+        return
+    for path, digest in digests.items():
+        if not team.all_agree(digest):
+            raise MetaError(printable(f"the processes hold different values for {path}"))

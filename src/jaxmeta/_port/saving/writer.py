@@ -1,180 +1,124 @@
-"""Moving in the direction of saving: shards come to the host, and stored boxes go into files."""
+"""Moving in the direction of saving: threads fill boxes side by side, and write them in turn."""
 
-import abc
-import io
-import itertools
-from collections.abc import Iterator
-from pathlib import Path
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from ..._files.file import LocalFile
-from ..._files.raw import RawTensor, runs_in
 from ..._meta.dtypes import traits
-from ..._meta.errors import MetaError, located, locating
 from ..._meta.host import HostArray, pack_bits
-from ..._meta.placement import volume
-from ..._meta.shapes import static
 from ..._meta.tensor import known_dtype
-from ..moving.converting import converted, first_of_repeats, is_verbatim, transfer
-from ..moving.cutting import BoxCopy, StoredBox
-from ..moving.execute import Scratch, WaveValues
-from ..moving.jobs import Job
-from ..moving.schedule import ModelBox, Wave
+from ..moving.execute import Scratch
 from ..moving.threads import Threads
+from ..processes import Team
+from .exchange import collect_parts
+from .filling import ModelPart, fill_box
+from .layout import FileLayout
 from .plan import SavePlan
+from .schedule import Round, ShardKey, WriteJob
 
-_PATHS_SHOWN = 4
+
+class WritableStream(Protocol):
+    """A new file. `write` takes all that it is given, and keeps none of it after it returns."""
+
+    def write(self, data: memoryview, /) -> object: ...
 
 
-class _FromShards(abc.ABC):
-    """A `Mover` whose waves hold the values of the arrays to save. `folder` has the new files."""
+# Opens the file of this name. Leaving the context without an error finishes the file.
+CreateFile: TypeAlias = Callable[[str], AbstractContextManager[WritableStream]]
 
-    def __init__(self, plan: SavePlan, folder: Path) -> None:
+
+class Writer:
+    """A `Mover` that opens each of its files once, and writes it from start to end.
+
+    A file is left open in `open_files` until the next one starts, and the caller closes the last.
+    """
+
+    label = "saving"
+
+    def __init__(
+        self, plan: SavePlan, team: Team, create: CreateFile, open_files: contextlib.ExitStack
+    ) -> None:
         self._plan = plan
-        self._places: dict[str, tuple[Path, int]] = {}
-        for file in plan.files:
-            path = folder / file.name
-            for key, offset in file.offsets.items():
-                self._places[key] = path, offset
+        self._team = team
+        self._create = create
+        self._open_files = open_files
+        self._file: tuple[FileLayout, WritableStream] | None = None
+        self._parts: Mapping[ShardKey, ModelPart] = {}
+        self._turns = _Turns()
+        # Elements of under 8 bits that wait for the next box to complete their byte.
+        self._unpacked: HostArray = np.empty(0, np.uint8)
 
-    def begin_wave(self, wave: Wave, threads: Threads) -> WaveValues:
-        return dict(zip(wave, threads.map(self._fetch, wave), strict=True))
+    def begin_wave(self, round: Round, threads: Threads) -> Iterable[tuple[int, WriteJob]]:
+        needs = round.needs.get(self._team.own_process, {})
+        values = collect_parts(round, self._plan, self._team, threads)
+        self._parts = {key: ModelPart(part.box, values[key]) for key, part in needs.items()}
+        self._turns = _Turns()
+        return enumerate(round.jobs)
 
-    @abc.abstractmethod
-    def move(self, job: Job, values: WaveValues, scratch: Scratch) -> None: ...
+    def move(self, numbered_job: tuple[int, WriteJob], scratch: Scratch) -> int:
+        number, job = numbered_job
+        with self._turns.ending_all_on_error():
+            values = fill_box(job.tensor, job.stored_box, self._parts, self._plan, scratch)
+            if not self._turns.wait_for(number):
+                return 0
+            data = self._as_bytes(values, traits(known_dtype(job.tensor.meta)).bits)
+            self._stream_of(job.file).write(memoryview(data.data))
+            self._turns.pass_on()
+        return data.size
 
-    def end_wave(self, values: WaveValues) -> None:
-        return
+    def end_wave(self) -> None:
+        self._parts = {}
 
     def result(self) -> None:
         return
 
-    def _fetch(self, model_box: ModelBox) -> HostArray:
-        with locating(self._plan.match.model.paths[model_box.position]):
-            return self._plan.shards[model_box.position][model_box.box]()
+    def _as_bytes(self, values: HostArray, bits: int) -> HostArray:
+        data = values.reshape(-1).view(np.uint8)
+        if bits >= 8:
+            return data
+        data = np.concatenate([self._unpacked, data])
+        count = data.size if data.size * bits % 8 == 0 else data.size - data.size % 8
+        self._unpacked = data[count:]
+        return pack_bits(data[:count], bits)
+
+    def _stream_of(self, file: FileLayout) -> WritableStream:
+        if self._file is None or self._file[0] is not file:
+            self._open_files.close()
+            stream = self._open_files.enter_context(self._create(file.name))
+            stream.write(memoryview(file.header))
+            self._file = file, stream
+        return self._file[1]
 
 
-class Writer(_FromShards):
-    label = "saving"
+class _Turns:
+    """Lets threads go one at a time, in the order of their jobs' numbers."""
 
-    def move(self, job: Job, values: WaveValues, scratch: Scratch) -> None:
-        tensor = job.tensor
-        path, offset = self._places[tensor.key]
-        is_shared = tensor.key in self._plan.shared_keys
-        with io.FileIO(path, "r+") as stream:
-            for stored_box in job.boxes:
-                stored = scratch.array(stored_box.box, known_dtype(tensor.meta))
-                try:
-                    for copy in stored_box.copies:
-                        stored = _gather(copy, values[copy.model_box], stored_box, stored)
-                    runs = _runs_to_write(static(tensor.meta.shape), stored_box, stored, is_shared)
-                    for first_byte, run in runs:
-                        write_exactly(stream, offset + first_byte, run)
-                except MetaError as error:
-                    names = self._plan.match.both_names(copy.model_box.position, tensor.key)
-                    raise located(names, error) from None
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._next = 0
+        self._has_failed = False
 
+    def wait_for(self, number: int) -> bool:
+        """False if the turn will never come, since another thread is raising an error."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._next == number or self._has_failed)
+            return not self._has_failed
 
-class Verifier(_FromShards):
-    """Tied and repeated copies were all written to one place, so each must equal what is there."""
+    def pass_on(self) -> None:
+        with self._changed:
+            self._next += 1
+            self._changed.notify_all()
 
-    label = "checking"
-
-    def move(self, job: Job, values: WaveValues, scratch: Scratch) -> None:
-        tensor = job.tensor
-        path, offset = self._places[tensor.key]
-        dtype = known_dtype(tensor.meta)
-        in_file = RawTensor(LocalFile(path), offset, static(tensor.meta.shape), dtype)
-        bits = f"u{dtype.itemsize}"
-        with io.FileIO(path) as stream:
-            for stored_box in job.boxes:
-                written = scratch.array(stored_box.box, dtype)
-                in_file.read_from(stream, stored_box.box, written)
-                for copy in stored_box.copies:
-                    ours = copy.in_model(values[copy.model_box])
-                    ours = converted(ours, dtype, copy.rule, is_saving=True)
-                    theirs = copy.in_stored(written, stored_box.box)
-                    if not np.array_equal(ours.view(bits), theirs.view(bits)):
-                        raise located(tensor.key, self._divergence(tensor.key, copy.model_box))
-
-    def _divergence(self, key: str, model_box: ModelBox) -> MetaError:
-        match = self._plan.match
-        if key not in self._plan.shared_keys:
-            path = match.model.paths[model_box.position]
-            return MetaError(f"the processes hold different values for {path}")
-        paths = []
-        for use in match.uses:
-            if any(tensor.key == key for tensor in use.stored.values()):
-                paths += [match.model.paths[position] for position in use.model.values()]
-        return MetaError(
-            f"its tied or repeated copies in {' and '.join(paths[:_PATHS_SHOWN])} have diverged; "
-            "make them equal, or save them apart by other rules"
-        )
-
-
-def write_exactly(stream: io.FileIO, offset: int, data: HostArray) -> None:
-    stream.seek(offset)
-    rest = memoryview(np.ascontiguousarray(data).data)
-    while rest:
-        rest = rest[stream.write(rest) :]
-
-
-def _gather(
-    copy: BoxCopy, values: HostArray, stored_box: StoredBox, stored: HostArray
-) -> HostArray:
-    """Gives `stored` with a copy's elements in it, or the model's memory if that is the box."""
-    source = copy.in_model(values)
-    target = copy.in_stored(stored, stored_box.box)
-    if len(stored_box.copies) == 1 and is_verbatim(target, source, stored.size, copy.rule):
-        return source.reshape(stored.shape)
-    # Of the elements that repeat, any one will do. The `Verifier` sees whether they all agree.
-    distinct = first_of_repeats(target)
-    transfer(source[distinct], target[distinct], copy.rule, is_saving=True)
-    return stored
-
-
-def _runs_to_write(
-    shape: tuple[int, ...], stored_box: StoredBox, stored: HostArray, is_shared: bool
-) -> Iterator[tuple[int, HostArray]]:
-    """The bytes that a box's copies have, each run with its offset from the tensor's start.
-
-    The rest of the box may be another process's to write.
-    """
-    bits = traits(stored.dtype).bits
-    starts, length = runs_in(shape, stored_box.box)
-    rows = stored.reshape(-1, length).view(np.uint8)
-    covered = _covered_elements(stored_box, stored, is_shared)
-    for number, (start, row) in enumerate(zip(starts, rows, strict=True)):
-        edges = [0, length]
-        if covered is not None:
-            changes = np.diff(covered.reshape(-1, length)[number], prepend=False, append=False)
-            edges = np.flatnonzero(changes).tolist()
-        # The edges are where a covered stretch starts, where it stops, and so on in turn.
-        for low, high in itertools.islice(itertools.pairwise(edges), 0, None, 2):
-            run = row[low * stored.itemsize : high * stored.itemsize]
-            if bits < 8:
-                run = _packed(run, bits, start + low)
-            yield (start + low) * bits // 8, run
-
-
-def _covered_elements(
-    stored_box: StoredBox, stored: HostArray, is_shared: bool
-) -> HostArray | None:
-    """Which elements of a box its copies have, or `None` if they have all."""
-    # Copies of a shared tensor overlap, so their count of elements proves nothing.
-    if not is_shared and sum([volume(copy.block) for copy in stored_box.copies]) >= stored.size:
-        return None
-    covered = np.zeros(stored.shape, bool)
-    for copy in stored_box.copies:
-        copy.in_stored(covered, stored_box.box)[...] = True
-    return None if covered.all() else covered
-
-
-def _packed(elements: HostArray, bits: int, start: int) -> HostArray:
-    if start * bits % 8 or len(elements) * bits % 8:
-        raise MetaError(
-            "two of its shards share a byte of the file, and are not on this host together; "
-            "shard it along another dim"
-        )
-    return pack_bits(elements, bits)
+    @contextlib.contextmanager
+    def ending_all_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with self._changed:
+                self._has_failed = True
+                self._changed.notify_all()
+            raise

@@ -1,0 +1,85 @@
+"""The shards of the arrays to save: which processes hold each, and a part of one on the host."""
+
+import collections
+import functools
+import hashlib
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from ..._meta.arrays import Shaped, is_concrete, is_torch
+from ..._meta.dtypes import traits
+from ..._meta.host import HostArray, fetch
+from ..._meta.placement import Box, box_of, index_within, is_offloaded, platform_of, shape_of
+from ..._meta.settings import own_settings
+from ..._meta.shapes import static
+from ..._meta.tensor import TensorMeta, known_dtype
+from ..in_memory import shards_of
+
+# The processes that hold a shard. `None` stands for all, each of which has the array for itself.
+Holders: TypeAlias = tuple[int, ...] | None
+
+
+class ShardedArray:
+    """One of the model's tensors. `on_host` has its shape and dtype there."""
+
+    def __init__(self, array: Shaped | complex, on_host: TensorMeta) -> None:
+        self.dtype = known_dtype(on_host)
+        self._array = array
+        self._own_shards = shards_of(array)
+        self.is_whole_here = not is_concrete(array) or array.is_fully_addressable
+        self.holders: Mapping[Box, Holders]
+        if is_concrete(array) and not self.is_whole_here:
+            self.holders = _holders_of(array.sharding, array.shape, static(on_host.shape))
+        else:
+            self.holders = dict.fromkeys(self._own_shards)
+
+    def digest(self) -> str:
+        """A digest of the values of an array that is whole in this process."""
+        digest = hashlib.sha256()
+        for shard, fetch_shard in sorted(self._own_shards.items()):
+            digest.update(repr(shard).encode())
+            digest.update(fetch_shard().ravel().view(np.uint8))
+        return digest.hexdigest()
+
+    def fetch(self, shard: Box, part: Box) -> HostArray:
+        """A part of one of this process's shards. Only that part leaves an accelerator."""
+        array = self._array
+        if part != shard and is_concrete(array) and _is_sliced_in_place(array):
+            return _slice_on_device(array, shard, part)
+        if part != shard and (isinstance(array, np.ndarray) or is_torch(array)):
+            return fetch(array[index_within(part, shard)])
+        return self._own_shards[shard]()[index_within(part, shard)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _holders_of(
+    sharding: Sharding, shape: tuple[int, ...], host_shape: tuple[int, ...]
+) -> Mapping[Box, Holders]:
+    processes = collections.defaultdict(set)
+    device: jax.Device
+    for device, index in sharding.devices_indices_map(shape).items():
+        processes[box_of(index, host_shape)].add(device.process_index)
+    return {box: tuple(sorted(processes[box])) for box in sorted(processes)}
+
+
+def _is_sliced_in_place(array: jax.Array) -> bool:
+    """A CPU's shard is viewed whole at no cost. JAX cannot slice in a host's memory."""
+    return (
+        platform_of(array.sharding) != "cpu"
+        and not is_offloaded(array.sharding)
+        and traits(array.dtype).kind != "key"
+    )
+
+
+def _slice_on_device(array: jax.Array, shard: Box, part: Box) -> HostArray:
+    for own in array.addressable_shards:
+        if box_of(own.index, array.shape) == shard:
+            starts = [start - first for (start, _), (first, _) in zip(part, shard, strict=True)]
+            # The starts are arguments, so all layers of a stack share one program.
+            with own_settings():
+                return fetch(jax.lax.dynamic_slice(own.data, starts, shape_of(part)))
+    raise RuntimeError(f"this process does not hold the shard {shard}")
