@@ -5,15 +5,14 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
 
-from ..._files.source import Source
 from ..._meta.errors import MetaError, locating
-from ..._meta.tree import TreeMeta
-from ..in_memory import open_arrays, require_values
+from ..in_memory import require_values
 from ..matching.match import Match, match_for_saving
 from ..rules.rule import ParsedRule
 from ..rules.views import view_pairs
 from ..user_tree import UserTree
 from .layout import FileLayout, lay_out
+from .like import Like
 from .shards import ShardedArray
 
 
@@ -52,16 +51,13 @@ class SavePlan:
 def plan_save(
     tree: UserTree,
     rules: Sequence[ParsedRule],
-    like: TreeMeta | None,
+    like: Like,
     max_file_bytes: float,
     metadata: dict[str, str],
 ) -> SavePlan:
-    described = None
-    if like is not None:
-        described = Source([tensor._replace(data=None) for tensor in open_arrays(like).tensors])
     match = match_for_saving(
         tree.flat,
-        described,
+        like.source,
         rules,
         own_keys=[tree.dotted_names.get(path, path) for path in tree.flat.paths],
         empty_paths=tree.empty_paths,

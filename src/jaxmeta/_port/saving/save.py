@@ -22,6 +22,7 @@ from ..rules.rule import Rule, parsed_rules
 from ..user_tree import UserTree, flatten_arrays
 from .destination import Destination
 from .layout import as_metadata
+from .like import open_like
 from .plan import SavePlan, plan_save
 from .schedule import schedule_saving
 from .writer import Writer
@@ -32,7 +33,9 @@ def save(
     path: str | os.PathLike[str],
     *,
     rules: Iterable[Rule] = (),
-    like: TreeMeta | None = None,
+    like: TreeMeta | str | os.PathLike[str] | None = None,
+    name: str | None = None,
+    decode: bool | None = None,
     max_file_bytes: int = 5 * 10**9,
     metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
@@ -41,18 +44,23 @@ def save(
     """Writes plain safetensors, by the rules that `load` takes, run backwards.
 
     Whenever it stops, the old checkpoint or the new one is whole. Where the arrays span several
-    processes, each must make the call, and writes its own part to a folder that they share.
+    processes, each must make the call, and the files are dealt among them in a folder they share.
 
     Args:
         arrays: A tree or mapping of JAX, NumPy or PyTorch arrays. A PRNG key is its uint32 data.
         path: One file if it ends in `.safetensors`, or else a folder as Hugging Face lays it out.
+            It is local, or any URL that fsspec writes.
         rules: How the stored tensors relate to the model's. A tensor that no `Rule` matches is
             saved under its own keys, joined by dots.
-        like: What `read` gave for a checkpoint, whose names, dtypes and unpadded sizes this one is
-            to have.
+        like: A checkpoint whose names, dtypes and unpadded sizes this one is to have. Its path
+            makes a revision, which also has its files' stem, the tensors and rows that the rules
+            leave out, and the small files beside it. What `read` gave for it brings none of those.
+        name: The stem of a folder's files, such as `"adapter_model"`. `None` is that of `like`'s
+            files, or else `"model"`.
+        decode: `True` makes a revision in floats of a quantized `like`, with a config that says so.
         max_file_bytes: The most bytes of tensors in one of a folder's files.
         metadata: Text for each file's header.
-        overwrite: Whether weights that exist are replaced. Other files are never touched.
+        overwrite: Whether weights that exist are replaced, and files that a revision brings.
         progress: Whether to show a bar. `None` shows one for long work, in a terminal or notebook.
 
     Returns:
@@ -76,13 +84,12 @@ def save(
     team = Team(array.sharding for array in tree.values.values() if is_concrete(array))
 
     with team.in_step(), destination.writing():
-        if isinstance(like, str | os.PathLike):
-            raise TypeError(f"like is a TreeMeta; write like=jm.read({os.fspath(like)!r})")
         limit = _as_byte_count(max_file_bytes)
+        original = open_like(like, decode)
         plan = plan_save(
             tree,
             parsed_rules(rules),
-            like,
+            original,
             math.inf if destination.is_one_file else limit,
             as_metadata(metadata),
         )
