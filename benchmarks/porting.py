@@ -1,6 +1,7 @@
 """load and save beside Orbax and ports by hand: python benchmarks/porting.py
 
-Each figure is from fresh processes, with SmolLM2-135M in the page cache.
+Each figure is from fresh processes, with SmolLM2-135M in the page cache. Name any of load, save,
+larger and planning to run only those.
 """
 
 import concurrent.futures
@@ -20,6 +21,7 @@ from safetensors.numpy import save_file
 
 import jaxmeta as jm
 
+PARTS = ["load", "save", "larger", "planning"]
 LAYER = "model.layers.{l}."
 MATRICES = [f"self_attn.{x}_proj" for x in "qkvo"] + [
     f"mlp.{x}_proj" for x in ("gate", "up", "down")
@@ -127,6 +129,10 @@ def saving_by_hand(case):
             layers = (np.ascontiguousarray(layer.T) for layer in stored.pop(name))
             stored.update(zip(case.keys(name), layers, strict=True))
         save_file(stored, case.out)
+        for path in (case.out, case.out.parent):
+            descriptor = os.open(path, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
 
     return save
 
@@ -151,7 +157,7 @@ PEERS = {
         "bare read": None,
     },
     ("save", "plain"): {"by hand, save_file": 1},
-    ("save", "ported"): {"by hand, save_file": 1},
+    ("save", "ported"): {"by hand, save_file": 2},
 }
 
 
@@ -167,6 +173,7 @@ def one_call(description, way):
 
 def measure(label, path, verbs, **options):
     size = os.path.getsize(path)
+    os.sync()  # Or else the first flush would wait for the copy that was just made.
     with open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
         shutil.copyfileobj(file, nowhere)
     for (verb, port), peers in PEERS.items():
@@ -212,17 +219,20 @@ def planning():
         report_growth(f"planning experts, {label}: time per stored tensor", times)
 
 
-def main():
+def main(parts):
     print_machine()
     path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     with tempfile.TemporaryDirectory() as folder:
         # Orbax follows the cache's link to a name with no suffix.
         path = shutil.copy(path, folder)
-        measure("SmolLM2-135M", path, ["load", "save"])
-        ten_times(path, Path(folder, "larger.safetensors"))
-        measure("ten times that", Path(folder, "larger.safetensors"), ["load"], count=3)
-    planning()
+        measure("SmolLM2-135M", path, parts)
+        if "larger" in parts:
+            ten_times(path, Path(folder, "larger.safetensors"))
+            measure("ten times that", Path(folder, "larger.safetensors"), ["load"], count=3)
+    if "planning" in parts:
+        planning()
 
 
 if __name__ == "__main__":
-    one_call(*sys.argv[1:]) if len(sys.argv) == 3 else main()
+    is_child = len(sys.argv) == 3 and sys.argv[1] not in PARTS
+    one_call(*sys.argv[1:]) if is_child else main(sys.argv[1:] or PARTS)
