@@ -120,7 +120,7 @@ def test_a_part_of_a_fused_tensor_cannot_go_unseen():
     ("stored", "rules", "cause"),
     [
         ({"a.w": f32(2), "a/w": f32(2)}, [Rule("a.w", "w")], "two sources"),
-        ({"a": f32(2), "b": f32(2)}, [Rule("a", "w"), Rule("b", "w")], "taken by Rule('a', 'w')"),
+        ({"a": f32(2), "b": f32(3)}, [Rule("a", "w"), Rule("b", "w")], "taken by Rule('a', 'w')"),
         ({"0": f32(), "1": f32(), "01": f32()}, [Rule("{l}", "w", "-> l")], "two sources"),
     ],
 )

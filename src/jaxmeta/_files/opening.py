@@ -5,7 +5,7 @@ import functools
 import os
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from .._meta.errors import ReadError
 from .candidates import ADAPTER_FILES
@@ -26,6 +26,14 @@ AdapterOption: TypeAlias = PathLike | Sequence[PathLike] | None
 
 _NO_OPTIONS = ReadOptions()
 _ADAPTER_CONFIG = "adapter_config.json"
+
+
+class Opened(NamedTuple):
+    """A source, the folder that its files are in, and the file that the path named, if any."""
+
+    source: Source
+    folder: Folder
+    name: str | None
 
 
 def paths_in(source: object) -> dict[str | None, PathLike] | None:
@@ -51,6 +59,10 @@ def paths_in(source: object) -> dict[str | None, PathLike] | None:
 
 
 def open_path(path: PathLike, options: ReadOptions = _NO_OPTIONS) -> Source:
+    return open_in_place(path, options).source
+
+
+def open_in_place(path: PathLike, options: ReadOptions = _NO_OPTIONS) -> Opened:
     def read(folder: Folder, name: str | None) -> Chosen:
         if name is None:
             return read_folder(folder, options)
@@ -63,10 +75,10 @@ def open_adapters(adapter: AdapterOption) -> list[Source]:
     if adapter is None:
         return []
     if isinstance(adapter, str | os.PathLike):
-        return [_open(adapter, _read_adapter)]
+        return [_open(adapter, _read_adapter).source]
     if not isinstance(adapter, Sequence) or isinstance(adapter, bytes):
         raise TypeError(f"adapter is a path or a list of paths, found {type(adapter).__name__}")
-    return [_open(path, _read_adapter) for path in adapter]
+    return [_open(path, _read_adapter).source for path in adapter]
 
 
 def _read_adapter(folder: Folder, name: str | None) -> Chosen:
@@ -87,7 +99,7 @@ def _adapter_in(folder: Folder) -> str | None:
     return next(filter(folder.has, ADAPTER_FILES), None)
 
 
-def _open(path: PathLike, read: Callable[[Folder, str | None], Chosen]) -> Source:
+def _open(path: PathLike, read: Callable[[Folder, str | None], Chosen]) -> Opened:
     require_path(path)
     address = os.fspath(path)
     with reading(without_query(address)):
@@ -102,7 +114,8 @@ def _open(path: PathLike, read: Callable[[Folder, str | None], Chosen]) -> Sourc
     if step is not None:
         address = posixpath.join(address, step)
     read_beside = functools.partial(_read_small_file, folder)
-    return dataclasses.replace(source, address=address, read_beside=read_beside)
+    source = dataclasses.replace(source, address=address, read_beside=read_beside)
+    return Opened(source, folder, name)
 
 
 def _read_small_file(folder: Folder, name: str) -> bytes | None:

@@ -30,6 +30,7 @@ from .moving.schedule import schedule
 from .processes import Team
 from .rules.rule import ParsedRule, Rule, parsed_rules
 from .targets import targets_of
+from .twin_values import require_equal_twins
 from .user_tree import UserTree, flatten_tree
 
 
@@ -142,7 +143,9 @@ def load(
         matched = _match(model, derived, parsed, allowed)
         fresh = plan_fresh(init, model, matched, may_cast=cast)
         targets = targets_of(matched, fresh.metas, model.numbers, library, device)
-        scheduled = schedule(matched, {at: boxes_of(target) for at, target in targets.items()})
+        boxes = {at: boxes_of(target) for at, target in targets.items()}
+        require_equal_twins(matched, boxes)
+        scheduled = schedule(matched, boxes)
     with team.in_step():
         loader = Loader(matched, targets, make_fresh(fresh, targets))
         # The hub draws bars of its own, which are done before ours appears.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..._files.source import StoredTensor
@@ -65,6 +65,16 @@ def assign_rules(
     return assigner.result
 
 
+def every_use(
+    model: FlatTree, positions: Iterable[int], rules: Sequence[ParsedRule], catalog: Catalog
+) -> list[PendingUse]:
+    """The uses if each of these tensors went to every rule that matches it, and to its own path."""
+    assigner = _Assigner(model, rules, catalog)
+    for position in positions:
+        assigner.assign_to_all(position)
+    return assigner.result.uses
+
+
 class _Candidate(NamedTuple):
     """A rule's listed name that matches a path, and the text that each of its variables matched."""
 
@@ -107,15 +117,27 @@ class _Assigner:
                     self._plain_names.setdefault(template.text, []).append(candidate)
 
     def assign(self, position: int, own_key: str) -> None:
-        path = self._model.paths[position]
-        candidates = self._candidates(path)
-        if path in self._model.aliases:
-            candidates = self._with_alias(candidates, self._model.aliases[path])
+        candidates = self._candidates_for(position)
         for index, candidate in enumerate(candidates):
             if self._take(position, candidate):
                 self._record(candidate, candidates[index + 1 :])
                 return
-        carried = {"path": self._stored_spelling(path)}
+        self._take_by_own_path(position, own_key)
+
+    def assign_to_all(self, position: int) -> None:
+        for candidate in self._candidates_for(position):
+            self._take(position, candidate)
+        self._take_by_own_path(position, None)
+
+    def _candidates_for(self, position: int) -> list[_Candidate]:
+        path = self._model.paths[position]
+        candidates = self._candidates(path)
+        if path in self._model.aliases:
+            return self._with_alias(candidates, self._model.aliases[path])
+        return candidates
+
+    def _take_by_own_path(self, position: int, own_key: str | None) -> None:
+        carried = {"path": self._stored_spelling(self._model.paths[position])}
         use = PendingUse(_OWN_PATH, carried, {_ONLY_TENSOR: position}, own_key=own_key)
         self.result.uses.append(use)
 

@@ -24,7 +24,8 @@ class EncodedWeights:
     ) -> None:
         self._source = source
         self._claimed_keys = claimed_keys
-        self._remedy = "read like with decode=True" if is_saving else "pass decode=True"
+        is_described = is_saving and source is not None and source.address is None
+        self._remedy = "read like with decode=True" if is_described else "pass decode=True"
         self._weights = [] if source is None else find_encoded(source.tensors, all_namings())
         self._by_part: dict[str, EncodedWeight] = {}
         for weight in self._weights:

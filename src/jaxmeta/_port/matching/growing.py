@@ -1,5 +1,6 @@
 """Saving by a rule that grows, to a checkpoint like one that does not have the new rows yet."""
 
+import operator
 from collections.abc import Sequence
 
 from ..._check.report import Mismatch
@@ -8,10 +9,11 @@ from ..._meta.flat import FlatTree
 from ..._meta.shapes import format_shape
 from ..._meta.value import altered
 from ..rules.fitting import Fit, fit_shapes
-from ..rules.patterns import size_of
+from ..rules.patterns import Axis, size_of
 from ..rules.rule import NameIndex
 from .assignment import PendingUse
 from .faults import Fault
+from .regrown import Growth
 from .sizing import stored_names
 
 
@@ -23,10 +25,11 @@ def enlarge_stored(uses: Sequence[PendingUse], model: FlatTree) -> list[Fault]:
     for use in uses:
         if use.fit is None or not use.rule.grown_axes:
             continue
-        fit = _enlarged_fit(use, use.fit)
+        growth = Growth(use.fit, use.rule.grown_axes)
+        fit = _enlarged_fit(use, use.fit, growth)
         if fit.is_consistent:
             use.rule, use.fit = use.rule.as_saved, fit
-            use.stored = _enlarged_tensors(use, fit)
+            use.stored = _enlarged_tensors(use, fit, growth)
         else:
             position = use.first_position
             mismatch = Mismatch(model.paths[position], "shape", model.metas[position].shape, None)
@@ -35,10 +38,8 @@ def enlarge_stored(uses: Sequence[PendingUse], model: FlatTree) -> list[Fault]:
     return faults + _tie_faults(uses, model)
 
 
-def _enlarged_fit(use: PendingUse, fit: Fit) -> Fit:
-    axis_sizes = dict(fit.axis_sizes)
-    for axis, additions in use.rule.grown_axes.items():
-        axis_sizes[axis] += sum(axis_sizes[addition] for addition in additions)
+def _enlarged_fit(use: PendingUse, fit: Fit, growth: Growth) -> Fit:
+    axis_sizes = growth.axis_sizes
     stored_shapes = []
     for tensor in fit.pattern.stored:
         stored_shapes.append(tuple(size_of(dim, axis_sizes) for dim in tensor.dims))
@@ -50,14 +51,22 @@ def _enlarged_fit(use: PendingUse, fit: Fit) -> Fit:
     return fit_shapes(pattern, tuple(stored_shapes), fit.model_shapes, tuple(given.items()))
 
 
-def _enlarged_tensors(use: PendingUse, fit: Fit) -> dict[NameIndex, StoredTensor]:
+def _enlarged_tensors(use: PendingUse, fit: Fit, growth: Growth) -> dict[NameIndex, StoredTensor]:
     """A stack may gain tensors, each of which has the dtype of its last old one."""
     last_metas = {index.listed: tensor.meta for index, tensor in use.stored.items()}
+    shifts = [growth.rows_before(Axis(name)) for name in use.rule.variables.stacked]
     tensors = {}
     for index, name in stored_names(use, fit):
         old = use.stored.get(index) or StoredTensor(name, last_metas[index.listed])
         meta = altered(old.meta, shape=fit.stored_shapes[index.listed])
-        tensors[index] = StoredTensor(old.key, meta)
+        # New layers that come first move the old ones to later names.
+        numbers = tuple(map(operator.sub, index.numbers, shifts))
+        origin = use.stored.get(NameIndex(index.listed, numbers))
+        if origin is None or origin.data is None:
+            tensors[index] = StoredTensor(old.key, meta)
+            continue
+        data = growth.applied_to(origin.data, index.listed)
+        tensors[index] = StoredTensor(old.key, meta, data, computed_in=origin.read_dtype)
     return tensors
 
 

@@ -34,6 +34,7 @@ from .leftovers import (
 )
 from .new_parts import new_part_footnotes
 from .sizing import size_uses
+from .twins import find_twins
 
 __all__ = ["Allowed", "Match", "NameIndex", "RuleUse", "match_for_loading", "match_for_saving"]
 
@@ -83,6 +84,8 @@ class Match:
         faults: Everything that does not fit.
         unused: The stored tensors that no use of a rule names.
         named: The stored tensors of every use, sized or not. A tied one appears several times.
+        twins: In a load, the uses that name a tensor again, and must have the same values for it.
+            A save writes those, and so has them among `uses`.
         footnotes_for: Gives the advice that a report of some of the faults ends with.
     """
 
@@ -92,6 +95,7 @@ class Match:
     faults: tuple[Fault, ...]
     unused: tuple[StoredTensor, ...]
     named: tuple[StoredTensor, ...]
+    twins: tuple[RuleUse, ...] = ()
     footnotes_for: Callable[[Sequence[Fault]], Sequence[str]] = _no_footnotes
 
     def tensors(self) -> list[StoredTensor]:
@@ -129,6 +133,7 @@ def match_for_saving(
     *,
     own_keys: Sequence[str],
     empty_paths: Sequence[str],
+    allowed: Allowed,
 ) -> Match:
     """The stored tensors are `like`'s. Without it, they are made up from the model and the rules.
 
@@ -139,8 +144,9 @@ def match_for_saving(
     """
     if like is not None:
         # Keys are saved as their data, whichever implementation the old ones had.
-        like = Source([tensor._replace(key_impl=None) for tensor in like.tensors])
-    return _match(model, like, rules, own_keys, empty_paths, Allowed(unscaled=True), is_saving=True)
+        tensors = [tensor._replace(key_impl=None) for tensor in like.tensors]
+        like = dataclasses.replace(like, tensors=tensors)
+    return _match(model, like, rules, own_keys, empty_paths, allowed, is_saving=True)
 
 
 def _match(
@@ -167,6 +173,17 @@ def _match(
     sizing = size_uses(assignment.uses, model, metas, catalog)
     unused = [tensor for tensor in tensors if tensor.key not in sizing.claimed_keys]
     left_out = left_out_by(rules, catalog, empty_paths)
+    twins = []
+    if catalog is not None:
+        left_over = itertools.filterfalse(left_out.includes, unused)
+        twins = find_twins(
+            assignment, left_over, model, metas, rules, catalog, is_subset=allowed.subset
+        )
+    for twin in twins:
+        sizing.claimed_keys.update(tensor.key for tensor in twin.stored.values())
+    unused = [tensor for tensor in unused if tensor.key not in sizing.claimed_keys]
+    if is_saving:
+        assignment.uses.extend(twins)
 
     faults = idle_rule_faults(rules, left_out, assignment, model, catalog)
     faults += sizing.faults
@@ -178,9 +195,10 @@ def _match(
         if use.fit is None or not is_cut_up:
             continue
         faults += out_of_range_faults(use, use.fit, model, metas)
-        if is_saving:
+        is_left_out = all(map(left_out.includes, use.stored.values()))
+        if is_saving and not (is_left_out and all(x.data for x in use.stored.values())):
             faults += unused_part_faults(use, use.fit, advice="")
-        elif not allowed.subset and not all(map(left_out.includes, use.stored.values())):
+        elif not allowed.subset and not is_left_out:
             faults += unused_part_faults(use, use.fit, advice="   (subset=True allows that)")
     if source is None:
         faults += conflict_faults(assignment.uses, model, metas)
@@ -193,6 +211,8 @@ def _match(
             if not left_out.includes(tensor):
                 faults.append(extra_tensor_fault(tensor, encoded.advice_for(tensor)))
     match = _frozen(model, metas, assignment.uses, faults, unused)
+    if twins and not is_saving:
+        match = dataclasses.replace(match, twins=_frozen(model, metas, twins, (), ()).uses)
     if not faults:
         return match
 

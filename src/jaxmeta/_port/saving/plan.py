@@ -3,17 +3,22 @@
 import collections
 import dataclasses
 import hashlib
+import warnings
 from collections.abc import Mapping, Sequence
 
+from ..._files.source import StoredTensor
 from ..._meta.errors import MetaError, locating
 from ..in_memory import require_values
-from ..matching.match import Match, match_for_saving
+from ..matching.match import Allowed, Match, match_for_saving
 from ..rules.rule import ParsedRule
 from ..rules.views import view_pairs
 from ..user_tree import UserTree
+from .in_floats import transposed_tensor
 from .layout import FileLayout, lay_out
 from .like import Like
+from .revision import cautions_for, kept_tensors, require_revisable
 from .shards import ShardedArray
+from .ties import with_ties_written
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +31,14 @@ class SavePlan:
         arrays: The tensors that are not left out.
         shared_keys: The stored tensors in which one element stands for several of the model's,
             because tensors are tied or a pattern repeats.
+        transposed_keys: The stored tensors that are written with their last two dims exchanged.
     """
 
     match: Match
     files: Sequence[FileLayout]
     arrays: Mapping[int, ShardedArray]
     shared_keys: frozenset[str]
+    transposed_keys: frozenset[str]
 
     @property
     def digest(self) -> str:
@@ -61,14 +68,26 @@ def plan_save(
         rules,
         own_keys=[tree.dotted_names.get(path, path) for path in tree.flat.paths],
         empty_paths=tree.empty_paths,
+        allowed=Allowed(unscaled=like.allows_unscaled),
     )
+    if like.original is not None:
+        require_revisable(match, like.original)
     match.require()
     arrays = _arrays_to_save(tree, match)
-    tensors = match.tensors()
-    if not tensors:
+    if not match.named:
         raise MetaError("there is no tensor to save")
+    kept: Sequence[StoredTensor] = ()
+    if like.original is not None:
+        for caution in cautions_for(match, tree, like, like.original):
+            warnings.warn(caution, stacklevel=3)
+        match = with_ties_written(match, like.original)
+        kept = kept_tensors(match, like.original)
+    tensors = []
+    for tensor in (*match.tensors(), *kept):
+        is_transposed = tensor.key in like.transposed_keys
+        tensors.append(transposed_tensor(tensor) if is_transposed else tensor)
     files = lay_out(tensors, max_file_bytes, metadata)
-    return SavePlan(match, files, arrays, _shared_keys(match))
+    return SavePlan(match, files, arrays, _shared_keys(match), like.transposed_keys)
 
 
 def _arrays_to_save(tree: UserTree, match: Match) -> dict[int, ShardedArray]:

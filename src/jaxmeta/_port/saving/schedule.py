@@ -19,6 +19,7 @@ from ..moving.cutting import BoxCopy, StoredBox
 from ..moving.schedule import ModelBox, Schedule
 from ..processes import Team
 from ..rules.views import blocks_within, bounding_box, pin_axes, view_pairs
+from .in_floats import transposed_pair
 from .layout import FileLayout
 from .plan import SavePlan
 
@@ -90,6 +91,8 @@ def _copies_into(uses: Sequence[tuple[RuleUse, NameIndex]], plan: SavePlan) -> I
     """The copies that make up one stored tensor, each from one of the model's shards."""
     for use, stored_index in uses:
         pairs = view_pairs(use.fit, use.rule)
+        if use.stored[stored_index].key in plan.transposed_keys:
+            pairs = list(map(transposed_pair, pairs))
         for pair, (model_index, position) in itertools.product(pairs, use.model.items()):
             if (pair.stored.listed, pair.model.listed) != (stored_index.listed, model_index.listed):
                 continue
