@@ -25,6 +25,8 @@ from ._port.stored_values import StoredValues
 from ._show.summary import summary
 
 SAME, DIFFERENT, FAILED = 0, 1, 2
+# Trainers keep whole configs and pictures there.
+_METADATA_SHOWN = 500
 _DECODE_HELP = "take each quantized weight as one tensor of floats"
 
 
@@ -132,6 +134,16 @@ def _notes_on_packing(source: Source) -> list[str]:
     ]
 
 
+def _metadata_lines(source: Source) -> list[str]:
+    lines = []
+    for key, text in source.metadata.items():
+        line = f"metadata {key}: {text}"
+        if len(line) > _METADATA_SHOWN:
+            line = f"{line[:_METADATA_SHOWN]}... ({len(text):,} characters)"
+        lines.append(printable(line))
+    return lines
+
+
 def _show(options: argparse.Namespace) -> tuple[str, int]:
     if options.ops and options.fsdp is not None:
         raise MetaError("--fsdp splits tensors, so it does not go with --ops")
@@ -156,6 +168,7 @@ def _show(options: argparse.Namespace) -> tuple[str, int]:
                 f"{label} {meta.replace(name=path or meta.name)}" for path, meta in ends.items()
             ]
     lines += [str(summary(shown, depth=options.depth)), *_notes_on_packing(source)]
+    lines += _metadata_lines(source)
     return "\n".join(lines), SAME
 
 

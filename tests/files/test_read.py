@@ -131,7 +131,6 @@ ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
         ("m.safetensors", b"abc", "truncated"),
         ("m.safetensors", raw_safetensors({"x": ENTRY}, 7), "truncated"),
         ("m.safetensors", raw_safetensors({"x": ENTRY | {"shape": [3]}}, 8), "header is wrong"),
-        ("m.safetensors", raw_safetensors({"x." * 99: ENTRY}, 8), "over 64 parts"),
         ("m.safetensors", struct.pack("<Q", 2**60) + b"{}", "header claims"),
         ("m.npy", b"\x93NUMPY\x02\x00\xff\xff\xff\xff{", "header is truncated"),
         ("m.npy", b"\x93NUMPY\x01\x00\x04\x00((( ", "header is truncated"),

@@ -27,7 +27,7 @@ ROOMS = {
     "_trace": set(),
     "_quant": {"_check"},
     "_build": {"_check", "_quant"},
-    "_port": {"_build", "_check", "_files"},
+    "_port": {"_build", "_check", "_files", "_quant"},
 }
 
 

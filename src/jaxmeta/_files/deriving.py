@@ -33,7 +33,11 @@ def _mounted(sources: Mapping[str | None, Source]) -> Source:
     """One source, in which the tensor `w` of the source `text` is `text.w`."""
     tensors = {}
     out_of_reach = {}
+    flags = {}
+    metadata = {}
     for prefix, source in sources.items():
+        flags.update({f"{prefix}.{name}": flag for name, flag in source.flags.items()})
+        metadata.update({f"{prefix}.{key}": text for key, text in source.metadata.items()})
         renamed = []
         for tensor in source.tensors:
             key = f"{prefix}.{tensor.key}" if tensor.key else str(prefix)
@@ -42,7 +46,8 @@ def _mounted(sources: Mapping[str | None, Source]) -> Source:
                 out_of_reach[key] = source.out_of_reach[tensor.key]
         tensors[f"the source {prefix!r}"] = renamed
     address = ", ".join(str(source.address) for source in sources.values())
-    return Source(list(merge_shards(tensors).values()), None, out_of_reach, address)
+    merged = list(merge_shards(tensors).values())
+    return Source(merged, None, out_of_reach, address, flags=flags, metadata=metadata)
 
 
 def warn_of_unused_adapters(sources: Mapping[str | None, Source]) -> None:

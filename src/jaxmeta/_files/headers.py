@@ -12,7 +12,7 @@ from .file import require_content, require_file
 from .formats.registry import FORMATS, Format, format_by_start, format_named
 from .layouts import distributed_checkpoint
 from .places.folder import Folder, OutOfReachError
-from .shards import ShardIndex, merge_shards, shard_group_of
+from .shards import ShardIndex, merge_flags, merge_metadata, merge_shards, shard_group_of
 from .source import ReadOptions, Source, StoredTensor
 
 MAX_REQUESTS = 16
@@ -50,7 +50,7 @@ def read_shards(
         if not folder.has(shard):
             raise ReadError(f"the shard {shard} is missing")
 
-    def tensors_in(shard: str) -> list[StoredTensor] | OutOfReachError:
+    def source_in(shard: str) -> Source | OutOfReachError:
         try:
             found = read_header(folder, shard, options)
         except OutOfReachError as error:
@@ -58,20 +58,21 @@ def read_shards(
                 raise  # Without an index, nothing tells which tensors would be lacking.
             return error
         if isinstance(found, ShardIndex):
-            return []
-        return [tensor for tensor in found.tensors if weight_map.get(tensor.key, shard) == shard]
+            return Source([])
+        listed = [tensor for tensor in found.tensors if weight_map.get(tensor.key, shard) == shard]
+        return dataclasses.replace(found, tensors=listed)
 
-    reached: dict[str, list[StoredTensor]] = {}
+    reached: dict[str, Source] = {}
     reasons: dict[str, str] = {}
     with concurrent.futures.ThreadPoolExecutor(MAX_REQUESTS) as pool:
-        results = pool.map(tensors_in, shards) if folder.is_remote else map(tensors_in, shards)
+        results = pool.map(source_in, shards) if folder.is_remote else map(source_in, shards)
         for shard, result in zip(options.progress(shards), results, strict=True):
             if isinstance(result, OutOfReachError):
                 reasons[shard] = str(result)
             else:
                 reached[shard] = result
 
-    tensors = merge_shards(reached)
+    tensors = merge_shards({shard: source.tensors for shard, source in reached.items()})
     out_of_reach = {}
     for key, shard in weight_map.items():
         if shard in reasons:
@@ -82,7 +83,8 @@ def read_shards(
                 f"it lists {key!r} in {shard}, which does not hold it; "
                 "if the index is older than its shards, remove it, and read their folder"
             )
-    return Source(list(tensors.values()), out_of_reach=out_of_reach)
+    flags, metadata = merge_flags(reached), merge_metadata(reached)
+    return Source(list(tensors.values()), None, out_of_reach, flags=flags, metadata=metadata)
 
 
 def require_no_signature(options: ReadOptions) -> None:

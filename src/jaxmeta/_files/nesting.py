@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable
 
 import jax
 
-from .._meta.errors import ReadError
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, from_parts
 from .._meta.value import altered
@@ -16,7 +15,7 @@ def nest(items: Iterable[tuple[str, TensorMeta]]) -> TreeMeta:
     """The tree of these metas, each named by its key: `h.0.w` gets the path `h/0/w`.
 
     A name stays whole, as a key of the root, if its path is taken or would have an empty key. So
-    beside `a/b`, the name `a.b` is its own path.
+    beside `a/b`, the name `a.b` is its own path. Past `MAX_KEYS`, a path's end is one key.
     """
     by_path: dict[str, TensorMeta] = {}
     unsplit: dict[str, TensorMeta] = {}
@@ -24,8 +23,6 @@ def nest(items: Iterable[tuple[str, TensorMeta]]) -> TreeMeta:
         if meta.name != name:
             meta = altered(meta, name=name)
         path = name.replace(".", "/")
-        if path.count("/") >= MAX_KEYS:
-            raise ReadError(f"the name {name[:40]!r}... has over {MAX_KEYS} parts")
         has_empty_key = "//" in f"/{path}/"
         if path in by_path or has_empty_key:
             unsplit[name] = meta
@@ -58,7 +55,10 @@ def _nested_dicts(paths: Collection[str]) -> dict[str, object]:
             continue
         node = root
         key_start = 0
-        while (key_end := path.find("/", key_start)) >= 0:
+        for _ in range(MAX_KEYS - 1):
+            key_end = path.find("/", key_start)
+            if key_end < 0:
+                break
             parent = path[:key_end]
             if parent in paths:
                 break  # A tensor `w` can have no children, so beside it `w/absmax` is one key.

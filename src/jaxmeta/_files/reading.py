@@ -1,5 +1,7 @@
 """`read` and `read_graph`: the first two stages of loading, shown as metas."""
 
+from typing import Literal, overload
+
 from .._meta.errors import ReadError, unreadable
 from .._meta.graph import GraphMeta
 from .._meta.tree import TreeMeta
@@ -9,7 +11,21 @@ from .opening import AdapterOption, PathLike, Paths, open_adapters, open_path, p
 from .source import ReadOptions, Source
 
 
-def read(path: Paths, *, decode: bool = False, adapter: AdapterOption = None) -> TreeMeta:
+@overload
+def read(
+    path: Paths,
+    *,
+    decode: bool = False,
+    adapter: AdapterOption = None,
+    metadata: Literal[False] = False,
+) -> TreeMeta: ...
+@overload
+def read(
+    path: Paths, *, decode: bool = False, adapter: AdapterOption = None, metadata: Literal[True]
+) -> tuple[TreeMeta, dict[str, str]]: ...
+def read(
+    path: Paths, *, decode: bool = False, adapter: AdapterOption = None, metadata: bool = False
+) -> TreeMeta | tuple[TreeMeta, dict[str, str]]:
     """The metas of a checkpoint's tensors, without its weights.
 
     Args:
@@ -19,9 +35,11 @@ def read(path: Paths, *, decode: bool = False, adapter: AdapterOption = None) ->
         decode: Whether a quantized or weight-normed weight is one tensor of floats, in place of
             the tensors that it is stored as.
         adapter: A PEFT LoRA adapter to merge, or a list of them. It may add or resize tensors.
+        metadata: Whether to give the text in the headers of safetensors too, as `save` takes it.
 
     Returns:
-        A `TreeMeta`. Dots in a name part its path, and `name` keeps the file's spelling.
+        A `TreeMeta`. Dots in a name part its path, and `name` keeps the file's spelling. With
+        `metadata=True`, a pair of that and a dict, which is empty for other formats.
 
     Raises:
         ReadError: The file is absent, damaged, unfinished, of no known format or past a limit. Or
@@ -34,6 +52,8 @@ def read(path: Paths, *, decode: bool = False, adapter: AdapterOption = None) ->
     """
     if not isinstance(decode, bool | None):
         raise TypeError(f"decode is a bool, found {decode!r}")
+    if not isinstance(metadata, bool):
+        raise TypeError(f"metadata is a bool, found {metadata!r}")
     paths = paths_in(path)
     if paths is None:
         raise TypeError(
@@ -44,7 +64,10 @@ def read(path: Paths, *, decode: bool = False, adapter: AdapterOption = None) ->
         warn_of_unused_adapters(opened)
     source = _whole(derive(opened, open_adapters(adapter), decode=bool(decode)))
     with reading(source.address):
-        return source.tree()
+        tree = source.tree()
+    if metadata:
+        return tree, dict(source.metadata)
+    return tree
 
 
 def read_graph(path: PathLike, *, signature: str | None = None) -> GraphMeta:

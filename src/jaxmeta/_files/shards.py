@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 
 from .._meta.errors import ReadError
-from .source import StoredTensor
+from .source import Source, StoredTensor
 
 # While `save` replaces a model, its index points into a folder whose name starts so.
 SAVING = ".model.saving-"
@@ -83,6 +83,29 @@ def shard_sets(names: Sequence[str]) -> list[list[str]]:
     for name in names:
         sets.setdefault(shard_group_of(name), []).append(name)
     return list(sets.values())
+
+
+def merge_flags(shards: Mapping[str, Source]) -> dict[str, bool]:
+    flags: dict[str, bool] = {}
+    for shard, source in shards.items():
+        for name, flag in source.flags.items():
+            if flags.setdefault(name, flag) != flag:
+                raise ReadError(f"{shard} is from another save than the rest: {name!r} differs")
+    return flags
+
+
+def merge_metadata(shards: Mapping[str, Source]) -> dict[str, str]:
+    """An entry on which the shards differ is there for each of them, as `SHARD/KEY`."""
+    by_key: dict[str, dict[str, str]] = {}
+    for shard, source in shards.items():
+        for key, text in source.metadata.items():
+            by_key.setdefault(key, {})[shard] = text
+    metadata = {}
+    for key, texts in by_key.items():
+        is_agreed = len(set(texts.values())) == 1
+        for shard, text in texts.items():
+            metadata[key if is_agreed else f"{shard}/{key}"] = text
+    return metadata
 
 
 def merge_shards(shards: Mapping[str, Sequence[StoredTensor]]) -> dict[str, StoredTensor]:

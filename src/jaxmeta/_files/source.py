@@ -9,6 +9,7 @@ from .._meta.dtypes import DType
 from .._meta.errors import MetaError
 from .._meta.graph import GraphMeta
 from .._meta.host import HostArray
+from .._meta.notes import TensorNote, with_note
 from .._meta.placement import Box
 from .._meta.tensor import TensorMeta, known_dtype
 from .._meta.tree import TreeMeta
@@ -51,6 +52,7 @@ class StoredTensor(NamedTuple):
     as GGUF does with `"Q8_0"`. The derive stage puts the weight in the place of such a tensor.
     `computed_in` is set for a weight that is worked out in a wider dtype than its meta shows.
     `key_impl` is set where the file says that the elements are PRNG keys, as in `"rbg"`.
+    `note` is set where `save` wrote one in the header.
     """
 
     key: str
@@ -59,6 +61,7 @@ class StoredTensor(NamedTuple):
     encoding: str | None = None
     computed_in: DType | None = None
     key_impl: str | None = None
+    note: TensorNote | None = None
 
     @property
     def read_dtype(self) -> DType:
@@ -88,6 +91,8 @@ class Source:
         read_beside: Gives the bytes of a small file beside the weights, such as `config.json`, or
             `None` if there is no such file. An encoding takes its settings from there.
         has_adapter_beside: Whether its folder also holds an adapter, which it does not include.
+        flags: Python's bools, by name. They are no tensors.
+        metadata: The text in the files' headers, without jaxmeta's own notes.
     """
 
     tensors: Sequence[StoredTensor]
@@ -96,6 +101,8 @@ class Source:
     address: str | None = None
     read_beside: Callable[[str], bytes | None] = _no_file
     has_adapter_beside: bool = False
+    flags: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def described(cls, structure: TreeMeta | GraphMeta) -> "Source":
@@ -106,7 +113,7 @@ class Source:
     def tree(self) -> TreeMeta:
         if isinstance(self.structure, TreeMeta):
             return self.structure
-        return nest((tensor.key, tensor.meta) for tensor in self.tensors)
+        return nest((tensor.key, with_note(tensor.meta, tensor.note)) for tensor in self.tensors)
 
 
 def _do_nothing(name: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .imported import imported_class
+from .nodes import nodes_in
 from .placement import SpecEntry
 from .types import TreeDef
 
@@ -44,21 +45,9 @@ def _linen_box_class() -> tuple[type, ...]:
 
 def _boxes_in(structure: TreeDef, classes: tuple[type, ...]) -> Iterator[tuple[int, TreeDef]]:
     """The structure of each box that holds one leaf, with that leaf's position."""
-    if not classes:
-        return
-    position = 0
-    waiting = [structure]
-    while waiting:
-        node = waiting.pop()
-        type_and_data = node.node_data()
-        if type_and_data is None:  # A leaf.
-            position += 1
-        elif issubclass(type_and_data[0], classes):
-            if node.num_leaves == 1:
-                yield position, node
-            position += node.num_leaves
-        else:
-            waiting.extend(reversed(node.children()))
+    for position, node in nodes_in(structure, classes):
+        if node.num_leaves == 1:
+            yield position, node
 
 
 def _annotation_of(box: object) -> Annotation | None:

@@ -12,8 +12,9 @@ from .._meta.paths import as_strings, matches
 from .._meta.types import PyTree
 from .._meta.value import altered
 from .in_memory import open_arrays
+from .loading import match_tree
 from .matching.faults import Fault
-from .matching.match import Allowed, match_for_loading
+from .matching.match import Allowed
 from .rules.rule import Rule, parsed_rules
 from .rules.templates import as_path
 from .user_tree import UserTree, flatten_tree
@@ -87,8 +88,7 @@ def diff(
     if rename is not None:
         unused_renames = idle_renames(_as_compared(source), rename)
         source = _renamed(source, rename)
-    model = flatten_tree(expected).with_stored_numbers(source)
-    match = match_for_loading(model.flat, source, parsed, Allowed(subset=subset))
+    model, match = match_tree(flatten_tree(expected), source, parsed, Allowed(subset=subset))
     reported = []
     for fault in match.faults:
         if fault.mismatch.field not in ignored and not _is_skipped(fault, globs):

@@ -12,6 +12,7 @@ from .._files.source import RANDOM, SEQUENTIAL, Access, ReadBox, Source, StoredT
 from .._meta.arrays import Shaped, is_concrete, is_number, is_torch, require_alive
 from .._meta.errors import MetaError
 from .._meta.host import HostArray, fetch
+from .._meta.notes import TensorNote, note_of
 from .._meta.placement import (
     Box,
     box_of,
@@ -27,7 +28,9 @@ from .._meta.tensor import known_dtype, meta_of
 from .._meta.types import PyTree
 from .matching.dtypes import as_stored
 from .matching.prng_keys import impl_of
-from .user_tree import NUMBER_METAS, flatten_arrays
+from .scalars import lost_digits
+from .schemes import notes_in_tree
+from .user_tree import flatten_arrays, number_meta
 
 
 def open_arrays(arrays: PyTree) -> Source:
@@ -35,11 +38,15 @@ def open_arrays(arrays: PyTree) -> Source:
     tree = flatten_arrays(arrays)
     flat = tree.flat
     tensors = []
-    for path, meta in zip(flat.paths, flat.metas, strict=True):
+    notes = notes_in_tree(flat)
+    for position, (path, meta) in enumerate(zip(flat.paths, flat.metas, strict=True)):
         key = key_as_source(path, meta.name, flat.aliases.get(path))
         data = ArrayData(tree.values[path]) if path in tree.values else None
-        tensors.append(StoredTensor(key, as_stored(meta), data, key_impl=impl_of(meta)))
-    return Source(tensors)
+        note = notes.get(position) or note_of(meta)
+        if exact := lost_digits(tree.values.get(path)):
+            note = TensorNote(exact=exact)
+        tensors.append(StoredTensor(key, as_stored(meta), data, key_impl=impl_of(meta), note=note))
+    return Source(tensors, flags=tree.flags)
 
 
 def require_values(array: object) -> None:
@@ -60,8 +67,8 @@ def current_value(array: Shaped | complex) -> Shaped | complex:
 def shards_of(array: Shaped | complex) -> dict[Box, Callable[[], HostArray]]:
     """The distinct boxes of an array that this process holds, each with a way to fetch it."""
     array = current_value(array)
-    if is_number(array):
-        return {(): functools.partial(cast_checked, array, known_dtype(NUMBER_METAS[type(array)]))}
+    if is_number(array) or isinstance(array, bool):
+        return {(): functools.partial(cast_checked, array, known_dtype(number_meta(array)))}
     shape = static(as_stored(meta_of(array)).shape)
     if not is_concrete(array):
         return {box_of((), shape): functools.partial(fetch, array)}

@@ -14,6 +14,7 @@ from .._files.opening import AdapterOption, open_adapters, open_path, paths_in
 from .._files.source import Source
 from .._meta.arrays import LibraryArray
 from .._meta.errors import MetaError, unreadable
+from .._meta.flat import FlatTree
 from .._meta.placement import find_device
 from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
@@ -29,6 +30,14 @@ from .moving.progress import require_progress
 from .moving.schedule import schedule
 from .processes import Team
 from .rules.rule import ParsedRule, Rule, parsed_rules
+from .scalars import (
+    loaded_flags,
+    with_all_digits,
+    with_flag_rules_used,
+    with_stored_flags,
+    with_stored_numbers,
+)
+from .schemes import with_scheme_faults
 from .targets import targets_of
 from .twin_values import require_equal_twins
 from .user_tree import UserTree, flatten_tree
@@ -106,7 +115,7 @@ def load(
     Returns:
         Arrays that own their memory, in the structure of `metas`. Where a rule leaves a tensor
         out and there is no `init`, it is the array that `metas` held there, or `None`. A Python
-        number stays one.
+        number or bool stays one.
 
     Raises:
         MismatchError: The headers or `init` do not fit. It lists every fault, and no weight has
@@ -139,8 +148,8 @@ def load(
         if adapter is None:
             warn_of_unused_adapters(opened)
         derived = derive(opened, open_adapters(adapter), decode=bool(decode))
-        model = model.with_stored_numbers(derived)
-        matched = _match(model, derived, parsed, allowed)
+        model, matched = match_tree(model, derived, parsed, allowed)
+        _require_loadable(matched, derived)
         fresh = plan_fresh(init, model, matched, may_cast=cast)
         targets = targets_of(matched, fresh.metas, model.numbers, library, device)
         boxes = {at: boxes_of(target) for at, target in targets.items()}
@@ -151,7 +160,16 @@ def load(
         # The hub draws bars of its own, which are done before ours appears.
         download_files(scheduled)
         arrays = execute(scheduled, loader, progress)
-    return _rebuild(model, arrays)
+    return _rebuild(model, matched, arrays, loaded_flags(model, derived, parsed))
+
+
+def match_tree(
+    model: UserTree, source: Source, rules: Sequence[ParsedRule], allowed: Allowed
+) -> tuple[UserTree, Match]:
+    """`load`'s verdict, and the model in which the scalars that are stored have become tensors."""
+    model = with_stored_flags(with_stored_numbers(model, source, rules), source, rules)
+    match = match_for_loading(model.flat, source, rules, allowed)
+    return model, with_scheme_faults(with_flag_rules_used(match, model, rules))
 
 
 def _team_for(model: UserTree, device: DeviceOption) -> Team:
@@ -167,9 +185,8 @@ def _open(source: object) -> dict[str | None, Source]:
     return {key: open_path(path) for key, path in paths.items()}
 
 
-def _match(model: UserTree, source: Source, rules: Sequence[ParsedRule], allowed: Allowed) -> Match:
-    """A match that has no faults, and whose stored tensors all have values."""
-    match = match_for_loading(model.flat, source, rules, allowed)
+def _require_loadable(match: Match, source: Source) -> None:
+    """The match must have no faults, and all its stored tensors must have values."""
     tensors = match.tensors()
     # A tensor that is out of reach has no shape, and would be reported as not fitting.
     for tensor in tensors:
@@ -182,16 +199,19 @@ def _match(model: UserTree, source: Source, rules: Sequence[ParsedRule], allowed
         if source.address is None:
             raise TypeError(f"source is a path or arrays, and only describes {tensor.key!r}")
         raise unreadable(source.address, f"it describes {tensor.key!r}, and holds no values for it")
-    return match
 
 
-def _rebuild(model: UserTree, arrays: Mapping[int, LibraryArray]) -> PyTree:
+def _rebuild(
+    model: UserTree, match: Match, arrays: Mapping[int, LibraryArray], flags: Mapping[str, bool]
+) -> PyTree:
     leaves: list[object] = []
     for position, path in enumerate(model.flat.paths):
         if position not in arrays:
             leaves.append(model.values.get(path))
         elif path in model.numbers:
-            leaves.append(np.asarray(arrays[position]).item())
+            leaves.append(with_all_digits(np.asarray(arrays[position]).item(), position, match))
         else:
             leaves.append(arrays[position])
-    return model.flat.rebuild(leaves)
+    flat = model.flat
+    with_flags = map(flags.get, flat.leaf_paths, flat.leaves)
+    return FlatTree(flat.structure, with_flags, flat.leaf_paths).rebuild(leaves)

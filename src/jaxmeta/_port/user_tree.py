@@ -5,20 +5,22 @@ from collections.abc import Mapping
 
 import jax
 
-from .._files.source import Source
 from .._meta.arrays import Shaped, has_values, is_number, is_tensor
 from .._meta.flat import FlatTree
+from .._meta.imported import imported_class
+from .._meta.nodes import nodes_in
 from .._meta.tensor import TensorMeta
 from .._meta.tree import flat_view
 from .._meta.types import PyTree
-from .rules.templates import as_path
 
 # A file holds a Python number in these types, whatever JAX would narrow it to.
 NUMBER_METAS: dict[type, TensorMeta] = {
+    bool: TensorMeta((), "bool"),
     int: TensorMeta((), "int64", weak_type=True),
     float: TensorMeta((), "float64", weak_type=True),
     complex: TensorMeta((), "complex64", weak_type=True),
 }
+_LARGE_INT = TensorMeta((), "uint64", weak_type=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +28,12 @@ class UserTree:
     """Each field but `flat` goes by path.
 
     Attributes:
-        flat: Its metas. A Python number has one of `NUMBER_METAS`.
+        flat: Its metas. A Python number has its `number_meta`.
         values: The arrays and numbers that it holds. A meta has none.
         numbers: The tensors that are Python numbers, and so are loaded as Python numbers.
         dotted_names: Each leaf's keys joined by dots, which is the name that it is saved under.
         empty_paths: Where it holds `None`.
+        flags: The Python bools that are state, and that are no tensors.
     """
 
     flat: FlatTree
@@ -38,26 +41,30 @@ class UserTree:
     numbers: frozenset[str]
     dotted_names: Mapping[str, str]
     empty_paths: tuple[str, ...]
+    flags: Mapping[str, bool]
 
-    def with_stored_numbers(self, source: Source) -> "UserTree":
-        """Makes a tensor of each Python number that a `TreeMeta` carries, if the source has it."""
-        carried = {}
-        for path, leaf in zip(self.flat.leaf_paths, self.flat.leaves, strict=True):
-            if is_number(leaf):
-                carried[path] = leaf
-        if not carried:
-            return self
-        stored_paths = {as_path(tensor.key) for tensor in source.tensors}
-        stored = {path: x for path, x in carried.items() if as_path(path) in stored_paths}
-        flat = _with_number_metas(self.flat, stored)
-        values = {**self.values, **stored}
-        numbers = self.numbers.union(stored)
-        return dataclasses.replace(self, flat=flat, values=values, numbers=numbers)
+    def with_scalar_tensors(
+        self, metas: Mapping[str, TensorMeta], scalars: Mapping[str, Shaped | complex]
+    ) -> "UserTree":
+        """Makes a tensor of the Python scalar at each path of `metas`."""
+        return dataclasses.replace(
+            self,
+            flat=_with_metas_at(self.flat, metas),
+            values={**self.values, **{path: scalars[path] for path in metas}},
+            numbers=self.numbers.union(metas),
+            flags={path: flag for path, flag in self.flags.items() if path not in metas},
+        )
+
+
+def number_meta(number: complex) -> TensorMeta:
+    if type(number) is int and number >= 2**63:
+        return _LARGE_INT
+    return NUMBER_METAS[type(number)]
 
 
 def flatten_tree(tree: PyTree) -> UserTree:
     values: dict[str, Shaped | complex] = {}
-    numbers: dict[str, complex] = {}
+    numbers: dict[str, TensorMeta] = {}
     dotted_names = {}
     empty_paths = []
 
@@ -67,12 +74,15 @@ def flatten_tree(tree: PyTree) -> UserTree:
         if leaf is None:
             empty_paths.append(path)
         elif is_number(leaf):
-            values[path] = numbers[path] = leaf
+            values[path] = leaf
+            numbers[path] = number_meta(leaf)
         elif is_tensor(leaf) and has_values(leaf):
             values[path] = leaf
 
-    flat = _with_number_metas(flat_view(tree, on_end=note), numbers)
-    return UserTree(flat, values, frozenset(numbers), dotted_names, tuple(empty_paths))
+    flat = _with_metas_at(flat_view(tree, on_end=note), numbers)
+    return UserTree(
+        flat, values, frozenset(numbers), dotted_names, tuple(empty_paths), _flags_in(flat)
+    )
 
 
 def flatten_arrays(arrays: PyTree) -> UserTree:
@@ -81,11 +91,26 @@ def flatten_arrays(arrays: PyTree) -> UserTree:
     return flatten_tree(dict(arrays) if is_plain_mapping else arrays)
 
 
-def _with_number_metas(flat: FlatTree, numbers: Mapping[str, complex]) -> FlatTree:
-    if not numbers:
+def _with_metas_at(flat: FlatTree, metas: Mapping[str, TensorMeta]) -> FlatTree:
+    if not metas:
         return flat
     leaves = list(flat.leaves)
     for index, path in enumerate(flat.leaf_paths):
-        if path in numbers:
-            leaves[index] = NUMBER_METAS[type(numbers[path])]
+        if path in metas:
+            leaves[index] = metas[path]
     return FlatTree(flat.structure, leaves, flat.leaf_paths)
+
+
+def _flags_in(flat: FlatTree) -> dict[str, bool]:
+    if len(flat.positions) == len(flat.leaves):
+        return {}
+    flags = {}
+    for path, leaf in zip(flat.leaf_paths, flat.leaves, strict=True):
+        if type(leaf) is bool:
+            flags[path] = leaf
+    # Equinox keeps in `inference` how a model is being run, which is for the program to say.
+    for first, module in nodes_in(flat.structure, imported_class("equinox", "Module")):
+        for path in flat.leaf_paths[first : first + module.num_leaves]:
+            if path.rpartition("/")[2] == "inference":
+                flags.pop(path, None)
+    return flags

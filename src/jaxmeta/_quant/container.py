@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
@@ -15,6 +15,7 @@ from .._meta.errors import MetaError, locating
 from .._meta.host import HostArray, as_array
 from .._meta.placement import respec, splits_of
 from .._meta.quant import Ints, QuantParams, blocks_by_axis, is_plain_zero, scale_splits
+from .._meta.shapes import Shape
 from .._meta.tensor import TensorMeta, known_dtype, meta_of
 from .._meta.transforms import transposed
 from .._meta.value import altered
@@ -216,6 +217,20 @@ def _axis_and_block_size(scheme: Scheme, rank: int) -> tuple[Ints, Ints]:
     axis_field = axes[0] if len(axes) == 1 else tuple(axes)
     size_field = sizes[0] if len(set(sizes)) == 1 else tuple(sizes)
     return (axis_field if axes else None), (size_field if sizes else None)
+
+
+def block_shape(scheme: Scheme, shape: Sequence[int], scale_shape: Shape | None) -> tuple[int, ...]:
+    """How many of the values share a scale, along each of their dims."""
+    block_sizes = dict(scheme.blocks)
+    scale_dims = dict(enumerate(scale_shape or (), start=-len(scale_shape or ())))
+    block = []
+    for axis, size in enumerate(shape, start=-len(shape)):
+        count = block_sizes.get(axis, 1)
+        # A blocked scale may have size 1 along an axis without blocks.
+        if axis in scheme.shared or (block_sizes and scale_dims.get(axis) == 1):
+            count = size
+        block.append(max(min(count, size), 1))
+    return tuple(block)
 
 
 def _parameters_of(meta: TensorMeta) -> tuple[_Parameter, _Parameter | None]:

@@ -31,7 +31,10 @@ def source_of(root: object, tensor_of: Callable[[str, object], StoredTensor | No
     """
     tensors: dict[str, StoredTensor] = {}
     shown: dict[str, TensorMeta] = {}
+    flags = {}
     for key, value, _ in _leaves_of(root):
+        if type(value) is bool:
+            flags[key] = value
         with locating(key):
             tensor = _number(key, value) if is_number(value) else tensor_of(key, value)
         if tensor is None:
@@ -45,7 +48,7 @@ def source_of(root: object, tensor_of: Callable[[str, object], StoredTensor | No
     is_lone_tensor = list(tensors) == [""] and _children(root) is None
     if is_lone_tensor:
         return Source([tensors[""]], as_tree(shown[""]))
-    return Source(list(tensors.values()), nest(shown.items()))
+    return Source(list(tensors.values()), nest(shown.items()), flags=flags)
 
 
 def require_bounded(count: int, depth: int) -> None:

@@ -11,10 +11,13 @@ from ..._meta.value import altered
 from ..file import File
 from ..raw import RawTensor
 from ..source import Source, StoredTensor
+from .header_notes import NOTES_KEY, parse_notes
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 METADATA_KEY = "__metadata__"
+# transformers goes by this entry of the metadata to tell how the tensors are laid out.
+FORMAT_ENTRY = ("format", "pt")
 MAX_HEADER_BYTES = 10**8  # the format's own limit
 LENGTH_BYTES = 8
 
@@ -27,9 +30,11 @@ def read_file(file: File) -> Source:
     """The safetensors package opens only local files and gives no offsets, so it is not used."""
     header = _read_header(file)
     data_start = LENGTH_BYTES + len(header)
+    entries, metadata = _parse_header(header)
+    notes = parse_notes(metadata.pop(NOTES_KEY, None))
     tensors = []
     end = 0
-    for start, stop, key, code, shape in _parse_header(header):
+    for start, stop, key, code, shape in entries:
         if start != end or stop < start:
             raise _wrong(f"{key!r} has the offsets {start} to {stop}, and should start at {end}")
         end = stop
@@ -40,10 +45,13 @@ def read_file(file: File) -> Source:
             if bits != 8 * (stop - start):
                 raise _wrong(f"{key!r} is {meta}, which does not take its {stop - start:,} bytes")
             data = RawTensor(file, data_start + start, shape, meta.dtype)
-        tensors.append(StoredTensor(key, altered(meta, name=key), data))
+        tensors.append(
+            StoredTensor(key, altered(meta, name=key), data, note=notes.tensors.get(key))
+        )
     if data_start + end != file.size:
         raise _wrong(f"it calls for {data_start + end:,} bytes, and the file has {file.size:,}")
-    return Source(tensors)
+    own_metadata = dict(entry for entry in metadata.items() if entry != FORMAT_ENTRY)
+    return Source(tensors, flags=notes.flags, metadata=own_metadata)
 
 
 def is_cut_short(file: File) -> bool:
@@ -53,7 +61,8 @@ def is_cut_short(file: File) -> bool:
         return False  # It is no safetensors file at all.
     if file.size < LENGTH_BYTES + length:
         return True
-    end = max((stop for _, stop, *_ in _parse_header(_read_header(file))), default=0)
+    entries, _ = _parse_header(_read_header(file))
+    end = max((stop for _, stop, *_ in entries), default=0)
     return file.size < LENGTH_BYTES + length + end
 
 
@@ -67,8 +76,8 @@ def _read_header(file: File) -> bytes:
     return file.read_range(0, LENGTH_BYTES + length)[LENGTH_BYTES:]
 
 
-def _parse_header(header: bytes) -> list[_HeaderEntry]:
-    """The tensors that a header lists, in the order of their bytes."""
+def _parse_header(header: bytes) -> tuple[list[_HeaderEntry], dict[str, str]]:
+    """The tensors that a header lists, in the order of their bytes, and its metadata."""
     try:
         listing = json.loads(header.decode())
     except (ValueError, RecursionError) as error:
@@ -88,7 +97,7 @@ def _parse_header(header: bytes) -> list[_HeaderEntry]:
         if len(offsets) != 2:
             raise _wrong(f"{key!r} needs two data_offsets, found {len(offsets):,}")
         entries.append((offsets[0], offsets[1], key, code, tuple(shape)))
-    return sorted(entries)
+    return sorted(entries), metadata or {}
 
 
 def _is_text_by_key(value: object) -> bool:

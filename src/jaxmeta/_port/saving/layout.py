@@ -5,7 +5,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..._files.formats.safetensors import LENGTH_BYTES, MAX_HEADER_BYTES, METADATA_KEY, SINGLE
+from ..._files.formats.header_notes import NOTES_KEY, HeaderNotes, notes_as_metadata
+from ..._files.formats.json.schema import MAX_LENGTH
+from ..._files.formats.safetensors import (
+    FORMAT_ENTRY,
+    LENGTH_BYTES,
+    MAX_HEADER_BYTES,
+    METADATA_KEY,
+    SINGLE,
+)
 from ..._files.source import StoredTensor
 from ..._meta.dtypes import traits
 from ..._meta.errors import MetaError, format_bytes, locating
@@ -24,9 +32,15 @@ class FileLayout(NamedTuple):
     tensors: Sequence[StoredTensor]
 
 
+class HeaderText(NamedTuple):
+    """What every file's header has beside its tensors."""
+
+    metadata: Mapping[str, str]
+    flags: Mapping[str, bool]
+
+
 def as_metadata(metadata: object) -> dict[str, str]:
-    # transformers goes by the format to tell how the tensors are laid out.
-    checked = {"format": "pt"}
+    checked = dict([FORMAT_ENTRY])
     if metadata is None:
         return checked
     wrong_type = TypeError(f"metadata is a dict of str to str, found {metadata!r}")
@@ -37,12 +51,14 @@ def as_metadata(metadata: object) -> dict[str, str]:
             raise wrong_type
         if _SURROGATE.search(key + value):
             raise MetaError("metadata holds a lone surrogate, which UTF-8 cannot encode")
+        if key == NOTES_KEY:
+            raise MetaError(f"metadata's key {key!r} holds jaxmeta's own notes; leave it out")
         checked[key] = value
     return checked
 
 
 def lay_out(
-    tensors: Sequence[StoredTensor], max_file_bytes: float, metadata: dict[str, str]
+    tensors: Sequence[StoredTensor], max_file_bytes: float, metadata: HeaderText
 ) -> list[FileLayout]:
     """A tensor that is larger than `max_file_bytes` gets a file to itself."""
     shards: list[list[StoredTensor]] = [[]]
@@ -81,6 +97,19 @@ def index_of(files: Sequence[FileLayout], folder: str = "") -> bytes:
     return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
 
 
+def require_readable_index(files: Sequence[FileLayout]) -> None:
+    # A tensor's line in the index is its name, its file's name and folder, and some punctuation.
+    length = 0
+    for file in files if len(files) > 1 else ():
+        keys = [tensor.key for tensor in file.tensors]
+        length += len(json.dumps(keys)) + len(keys) * (len(json.dumps(file.name)) + 64)
+    if length > MAX_LENGTH:
+        raise MetaError(
+            f"the index would pass the limit of {format_bytes(MAX_LENGTH)} that load reads; "
+            "save fewer tensors to one folder, or give them shorter names"
+        )
+
+
 def _numeric_order(tensor: StoredTensor) -> tuple[str, str]:
     """A key to sort by that puts layer 2 before layer 10."""
     return _DIGITS.sub(lambda digits: digits[0].rjust(20, "0"), tensor.key), tensor.key
@@ -105,8 +134,10 @@ def _require_storable(tensor: StoredTensor) -> None:
         )
 
 
-def _lay_out_file(name: str, tensors: list[StoredTensor], metadata: dict[str, str]) -> FileLayout:
-    listing: dict[str, object] = {METADATA_KEY: metadata}
+def _lay_out_file(name: str, tensors: list[StoredTensor], metadata: HeaderText) -> FileLayout:
+    notes = {tensor.key: tensor.note for tensor in tensors if tensor.note is not None}
+    noted = notes_as_metadata(HeaderNotes(metadata.flags, notes))
+    listing: dict[str, object] = {METADATA_KEY: {**metadata.metadata, **noted}}
     end = 0
     # With the widest elements first, every tensor is aligned.
     tensors = sorted(tensors, key=lambda tensor: -traits(known_dtype(tensor.meta)).bits)

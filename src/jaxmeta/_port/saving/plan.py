@@ -12,10 +12,12 @@ from ..in_memory import require_values
 from ..matching.match import Allowed, Match, match_for_saving
 from ..rules.rule import ParsedRule
 from ..rules.views import view_pairs
+from ..scalars import flags_to_save, with_flag_rules_used, with_stored_flags
 from ..user_tree import UserTree
 from .in_floats import transposed_tensor
-from .layout import FileLayout, lay_out
+from .layout import FileLayout, HeaderText, lay_out, require_readable_index
 from .like import Like
+from .notes import with_notes
 from .revision import cautions_for, kept_tensors, require_revisable
 from .shards import ShardedArray
 from .ties import with_ties_written
@@ -62,6 +64,7 @@ def plan_save(
     max_file_bytes: float,
     metadata: dict[str, str],
 ) -> SavePlan:
+    tree = with_stored_flags(tree, like.source, rules)
     match = match_for_saving(
         tree.flat,
         like.source,
@@ -70,6 +73,7 @@ def plan_save(
         empty_paths=tree.empty_paths,
         allowed=Allowed(unscaled=like.allows_unscaled),
     )
+    match = with_flag_rules_used(match, tree, rules)
     if like.original is not None:
         require_revisable(match, like.original)
     match.require()
@@ -86,7 +90,9 @@ def plan_save(
     for tensor in (*match.tensors(), *kept):
         is_transposed = tensor.key in like.transposed_keys
         tensors.append(transposed_tensor(tensor) if is_transposed else tensor)
-    files = lay_out(tensors, max_file_bytes, metadata)
+    header = HeaderText(metadata, flags_to_save(tree, rules, like.original))
+    files = lay_out(with_notes(tensors, tree, match), max_file_bytes, header)
+    require_readable_index(files)
     return SavePlan(match, files, arrays, _shared_keys(match), like.transposed_keys)
 
 

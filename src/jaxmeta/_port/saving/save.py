@@ -23,6 +23,7 @@ from ..user_tree import UserTree, flatten_arrays
 from .destination import Destination
 from .layout import as_metadata
 from .like import open_like
+from .padding import warn_of_dropped_padding
 from .plan import SavePlan, plan_save
 from .schedule import schedule_saving
 from .writer import Writer
@@ -59,7 +60,7 @@ def save(
             files, or else `"model"`.
         decode: `True` makes a revision in floats of a quantized `like`, with a config that says so.
         max_file_bytes: The most bytes of tensors in one of a folder's files.
-        metadata: Text for each file's header.
+        metadata: Text for each file's header, which `read(path, metadata=True)` gives back.
         overwrite: Whether weights that exist are replaced, and files that a revision brings.
         progress: Whether to show a bar. `None` shows one for long work, in a terminal or notebook.
 
@@ -98,6 +99,7 @@ def save(
     if not team.all_agree(plan.digest):
         raise MetaError("the processes were given different tensors, rules or options to save")
     _require_same_values(plan, team)
+    warn_of_dropped_padding(plan, team)
     staging = destination.staging_folder(team.from_leader(secrets.token_hex(4)))
 
     try:
