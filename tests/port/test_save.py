@@ -1,18 +1,13 @@
-import errno
 import itertools
 import json
 import os
-import subprocess
-import sys
 import tracemalloc
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers.paths import SCRIPTS
 from helpers.ports import assert_same_bits
-from helpers.processes import python_environment
 from jax import NamedSharding, P
 from safetensors import safe_open
 from safetensors.numpy import load_file
@@ -197,7 +192,6 @@ def test_bad_paths_and_arguments(tmp_path):
         with pytest.raises(jm.MetaError, match=cause):
             jm.save(THREE, path, overwrite=True)
     for options in (
-        {"like": "folder"},
         {"metadata": {"step": 7}},
         {"progress": "yes"},
         {"overwrite": "no"},
@@ -223,13 +217,13 @@ def test_weights_are_replaced_only_when_asked_and_then_wholly(
     for name, content in others.items():
         (tmp_path / name).write_bytes(content)
     jm.save(THREE, tmp_path, max_file_bytes=(4 - old) * W.nbytes)
-    loaded = jm.load(THREE, tmp_path)
+    loaded = jm.load(THREE, tmp_path, adapter=())
     doubled = jax.tree.map(lambda x: 2 * x, loaded)
     with pytest.raises(jm.MetaError, match="overwrite=True") as caught:
         jm.save(doubled, tmp_path)
     assert isinstance(caught.value, FileExistsError)
     jm.save(doubled, tmp_path, max_file_bytes=(4 - new) * W.nbytes, overwrite=True)
-    assert_same_bits(jm.load(THREE, tmp_path), doubled)
+    assert_same_bits(jm.load(THREE, tmp_path, adapter=()), doubled)
     assert_same_bits(loaded, THREE)
     assert len(names_in(tmp_path)) == len(others) + new + (new > 1)
     assert all((tmp_path / name).read_bytes() == content for name, content in others.items())
@@ -269,47 +263,6 @@ def test_saving_streams(tmp_path, auto_mesh):
         tracemalloc.stop()
     assert peak < stacked.nbytes / 4
     assert jm.read(tmp_path).nbytes == stacked.nbytes
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
-def test_a_kill_or_a_failure_at_any_step_leaves_one_whole_checkpoint(run_python, tmp_path):
-    counts = json.loads(
-        run_python(SCRIPTS / "interrupted_saves.py", tmp_path, JAX_PLATFORMS="none")
-    )
-    assert len(counts) == 10
-    assert all(found["old"] and found["new"] for found in counts.values())
-
-
-FULL_DISK = """
-import errno, os, sys, numpy as np, jaxmeta as jm
-folder, old = sys.argv[1], {name: np.ones(2**16, "f4") for name in "ab"}
-jm.save(old, folder, max_file_bytes=1)
-names = sorted(os.listdir(folder))
-try:
-    jm.save({name: 2 * x for name, x in old.items()}, folder, max_file_bytes=1, overwrite=True)
-except jm.MetaError as error:
-    print(error.errno, jm.load(old, folder, xp=np)["b"].sum(), sorted(os.listdir(folder)) == names)
-"""
-
-
-def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):
-    mounted = [
-        "unshare",
-        "-rm",
-        "sh",
-        "-c",
-        'mount -t tmpfs -o size=900k none "$0" && "$@"',
-        tmp_path,
-    ]
-    if (
-        sys.platform != "linux"
-        or subprocess.run([*mounted, "true"], capture_output=True).returncode
-    ):
-        pytest.skip("a small disk cannot be mounted here")
-    output = subprocess.check_output(
-        [*mounted, sys.executable, "-c", FULL_DISK, tmp_path], env=python_environment(), text=True
-    )
-    assert output == f"{errno.ENOSPC} 65536.0 True\n"
 
 
 def test_python_numbers_keep_their_digits_and_their_type(tmp_path):
@@ -366,19 +319,3 @@ def test_the_rule_that_left_a_tensor_out_saves_what_was_loaded(tmp_path):
     assert list(jm.read(tmp_path)) == ["a"]
     with pytest.raises(jm.MismatchError, match="matches no path"):
         jm.save(loaded, tmp_path / "other", rules=[jm.Rule(None, "c")])
-
-
-@pytest.mark.parametrize("max_file_bytes", [1, 10**9], ids=["shards", "one file"])
-def test_a_file_is_on_the_disk_before_it_replaces_another(tmp_path, monkeypatch, max_file_bytes):
-    jm.save(THREE, tmp_path, max_file_bytes=max_file_bytes)
-    flushed, moved, replace = set(), [], os.replace
-
-    def watched(source, target):
-        moved.append(os.stat(source).st_ino in flushed)
-        replace(source, target)
-
-    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
-    monkeypatch.setattr(os, "replace", watched)
-    jm.save(THREE, tmp_path, max_file_bytes=max_file_bytes, overwrite=True)
-    assert moved
-    assert all(moved)

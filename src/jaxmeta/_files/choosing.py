@@ -15,7 +15,15 @@ from .candidates import (
 from .errors import reading
 from .formats.orbax import folders as orbax
 from .formats.registry import FORMATS, SAFETENSORS, Format, format_by_start, format_named
-from .headers import read_header, read_model, read_shards, require_no_signature, source_from
+from .headers import (
+    one_version_of,
+    read_header,
+    read_model,
+    read_shards,
+    require_no_signature,
+    source_from,
+)
+from .journal import leftovers_in
 from .layouts import no_model, several_files
 from .places.folder import Folder
 from .runs import last_finished_step
@@ -57,7 +65,7 @@ def read_folder(folder: Folder, options: ReadOptions) -> Chosen:
 
 def _read_own_model(folder: Folder, options: ReadOptions) -> Source | None:
     """Safetensors come first, then Orbax's or Flax's last step, and then the other formats."""
-    all_names = folder.names()
+    all_names = _settled_names(folder)
     if options.signature is not None:
         with_signatures = [format for format in FORMATS if format.has_signatures]
         return _read_first_format(folder, all_names, with_signatures, options)
@@ -73,6 +81,16 @@ def _read_own_model(folder: Folder, options: ReadOptions) -> Source | None:
     if source is not None and has_adapter(all_names) and not has_adapter(names):
         return dataclasses.replace(source, has_adapter_beside=True)
     return source
+
+
+def _settled_names(folder: Folder) -> list[str]:
+    """Its names, less those that a save has not yet committed or removed, unless they are all."""
+    names = folder.names()
+    if leftovers := leftovers_in(folder, names):
+        settled = [name for name in names if name not in leftovers]
+        if any(files_of(format, settled) for format in FORMATS):
+            return settled
+    return names
 
 
 def _is_flax_step(name: str) -> bool:
@@ -150,12 +168,13 @@ def _read_one_model(
         raise several_models(indexes)
     if indexes:
         (index,) = indexes
-        found = read_header(folder, index, options)
-        listed = found.shards if isinstance(found, ShardIndex) else []
-        chosen = _successors_of(folder, index, listed, files)
-        if not chosen:
-            with reading(folder.address_of(index)):
-                return source_from(folder, found, options)
+        with one_version_of(folder, index):
+            found = read_header(folder, index, options)
+            listed = found.shards if isinstance(found, ShardIndex) else []
+            chosen = _successors_of(folder, index, listed, files)
+            if not chosen:
+                with reading(folder.address_of(index)):
+                    return source_from(folder, found, options)
     sets = shard_sets(chosen)
     if len(sets) > 1:
         raise several_files([names[0] for names in sets], folder.names())

@@ -1,12 +1,13 @@
 """From the headers of a model's files to its `Source`, at any place."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from .._meta.errors import ReadError
 from .._meta.tensor import TensorMeta
-from .candidates import is_distributed_checkpoint
+from .candidates import is_distributed_checkpoint, is_index
 from .errors import reading
 from .file import require_content, require_file
 from .formats.registry import FORMATS, Format, format_by_start, format_named
@@ -20,7 +21,26 @@ MAX_REQUESTS = 16
 
 def read_model(folder: Folder, name: str, options: ReadOptions) -> Source:
     """The tensors in one file or, if it is an index, in the shards that it lists."""
-    return source_from(folder, read_header(folder, name, options), options)
+    with one_version_of(folder, name):
+        return source_from(folder, read_header(folder, name, options), options)
+
+
+@contextlib.contextmanager
+def one_version_of(folder: Folder, name: str) -> Iterator[None]:
+    """Refuses headers that were read while their index was replaced.
+
+    Each file is held to the version whose header was read. But a later save may give its shards
+    the same names, and only the index shows that they are not all of one save.
+    """
+    if not is_index(name):
+        yield
+        return
+    with reading(folder.address_of(name)):
+        before = folder.version_of(name)
+    yield
+    with reading(folder.address_of(name)):
+        if folder.version_of(name) != before:
+            raise ReadError("it changed while it was being read")
 
 
 def source_from(folder: Folder, found: Source | ShardIndex, options: ReadOptions) -> Source:

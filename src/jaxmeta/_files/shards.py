@@ -8,7 +8,7 @@ from pathlib import PureWindowsPath
 from .._meta.errors import ReadError
 from .source import Source, StoredTensor
 
-# While `save` replaces a model, its index points into a folder whose name starts so.
+# While earlier releases replaced a model, its index pointed into a folder whose name starts so.
 SAVING = ".model.saving-"
 # As in model-00002-of-00004.safetensors
 _NUMBERED = re.compile(

@@ -13,11 +13,15 @@ import jax
 import numpy as np
 import pytest
 from jax import NamedSharding, P
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from safetensors.numpy import load_file
 
 import jaxmeta as jm
 from jaxmeta._port.saving import writer
+
+sys.path.append(str(Path(__file__).parents[2]))
+from helpers.stores import object_store
 
 address, index, folder = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2]), Path(sys.argv[3])
 count = int(sys.argv[4]) if len(sys.argv) > 4 else 2
@@ -37,7 +41,7 @@ opened = collections.Counter()
 
 def count_writers(event, arguments):
     is_for_writing = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if is_for_writing and ".safetensors" in str(arguments[0]) and "index" not in str(arguments[0]):
+    if is_for_writing and ".weights-" in str(arguments[0]):
         opened[str(arguments[0])] += 1
 
 
@@ -77,6 +81,7 @@ for number, (spec, sizes, max_file_bytes) in enumerate(cases):
     assert list(opened.values()) == [1] * len(files[index::count]), opened
 
 # A failure in any round, in any process, is raised in all, and leaves the old checkpoint.
+options = {"rules": RULES, "max_file_bytes": 2500}
 before = json.dumps(sorted(os.listdir(folder / "0")))
 for process, failing_call in itertools.product(range(count), [1, 5]):
     calls, fill_box = itertools.count(1), writer.fill_box
@@ -91,8 +96,32 @@ for process, failing_call in itertools.product(range(count), [1, 5]):
         mock.patch.object(writer, "fill_box", failing),
         pytest.raises(OSError, match="disk full"),
     ):
-        options = {"rules": RULES, "max_file_bytes": 2500, "overwrite": True}
-        jm.save(arrays_for(None, "host"), folder / "0", **options)
+        jm.save(arrays_for(None, "host"), folder / "0", overwrite=True, **options)
 jm.save(arrays_for("host"), folder / "last", rules=RULES)
 assert json.dumps(sorted(os.listdir(folder / "0"))) == before
+
+# Each process has a disk of its own. That matters only if it has a file to write.
+own, arrays = folder / f"disk-{index}", arrays_for("host")
+with pytest.raises(OSError, match="the processes do not share the folder"):
+    jm.save(arrays, own, rules=RULES, max_file_bytes=2500)
+assert not list(own.glob("*"))
+jm.save(arrays, own, rules=RULES)
+assert [file.name for file in own.glob("*")] == ["model.safetensors"] * (index == 0)
+
+# A store's files appear when they are closed, and none may be left after a failure.
+with contextlib.ExitStack() as stack:
+    if index == 0:
+        server = stack.enter_context(object_store())
+    port = multihost_utils.broadcast_one_to_all(server.server_port if index == 0 else 0)
+    url = f"bucket://{port}/run"
+    for _ in range(2):
+        jm.save(arrays, url, overwrite=True, **options)
+    if index == 0:
+        np.testing.assert_equal(jm.load(STORED, url, xp=np), STORED)
+        kept = dict(server.objects)
+        server.fault = lambda method, key: method == "PART" and "00003-of" in key and "before"
+    with in_small_parts(), pytest.raises(OSError, match="a request failed"):
+        jm.save(arrays, url, overwrite=True, **options)
+    assert index or server.objects == kept
+    multihost_utils.sync_global_devices("the store is no longer needed")
 print("done")

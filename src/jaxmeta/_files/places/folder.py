@@ -40,6 +40,10 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def file(self, name: str) -> File: ...
 
+    def version_of(self, name: str) -> object:
+        """What changes when a file is replaced. A place whose files never are needs none."""
+        return None
+
     def local_path(self, name: str) -> Path:
         """One of its files on this machine, for a format whose library can open nothing else."""
         self.file(name)  # If it is not there at all, that is the error to give.

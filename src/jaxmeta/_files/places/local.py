@@ -44,6 +44,10 @@ class LocalFolder(Folder):
     def file(self, name: str) -> File:
         return LocalFile(self._path / name)
 
+    def version_of(self, name: str) -> object:
+        status = (self._path / name).stat()
+        return status.st_size, status.st_mtime_ns
+
     def local_path(self, name: str) -> Path:
         return self._path / name
 

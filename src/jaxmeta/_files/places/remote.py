@@ -1,5 +1,9 @@
 """Object stores, servers and whatever else fsspec reaches. Files are read by ranges of bytes."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from ..._meta.errors import MissingExtraError, ReadError, import_extra
 from ..file import File
 from ..formats.orbax.paths import StorePath
@@ -9,13 +13,13 @@ from .remote_path import RemotePath
 from .store import Store
 from .web import WEB_URL, WebStore
 
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
-def locate(url: str) -> Location | None:
-    if "://" not in url:
-        return None
+
+def file_system_of(url: str) -> tuple[AbstractFileSystem, str]:
+    """A URL's file system, and that system's own name for it."""
     fsspec = import_extra("fsspec", "remote")
-    if on_the_web := WEB_URL.fullmatch(url):
-        url = on_the_web["path"]
     try:
         system, path = fsspec.core.url_to_fs(url)
     except ImportError as error:
@@ -25,6 +29,15 @@ def locate(url: str) -> Location | None:
         raise ReadError(
             f"expected a local path, hf://org/model or a URL of fsspec's: {error}"
         ) from None
+    return system, path
+
+
+def locate(url: str) -> Location | None:
+    if "://" not in url:
+        return None
+    if on_the_web := WEB_URL.fullmatch(url):
+        url = on_the_web["path"]
+    system, path = file_system_of(url)
     # A file system remembers its listings, and a run may have saved since.
     system.invalidate_cache()
     store = WebStore(system, on_the_web["query"]) if on_the_web else Store(system)
@@ -53,6 +66,9 @@ class RemoteFolder(Folder):
 
     def file(self, name: str) -> File:
         return RemoteFile(self._store, f"{self._path}/{name}", self.address_of(name))
+
+    def version_of(self, name: str) -> object:
+        return self._store.version(f"{self._path}/{name}")
 
     def subfolders(self) -> dict[str, Folder]:
         folders: dict[str, Folder] = {}

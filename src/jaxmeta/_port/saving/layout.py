@@ -18,6 +18,7 @@ from ..._files.source import StoredTensor
 from ..._meta.dtypes import traits
 from ..._meta.errors import MetaError, format_bytes, locating
 from ..._meta.tensor import known_dtype
+from .names import FileNames
 
 _DIGITS = re.compile("[0-9]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,7 +26,10 @@ _WIDER_DTYPES = {"int": "int8", "float": "bfloat16", "complex": "complex64"}
 
 
 class FileLayout(NamedTuple):
-    """A file to write. `header` is its first bytes, and `tensors` follow in their order."""
+    """A file to write. `header` is its first bytes, and `tensors` follow in their order.
+
+    `name` tells it from the others. Its name in the folder is settled when the save begins.
+    """
 
     name: str
     header: bytes
@@ -76,22 +80,19 @@ def lay_out(
     order = {tensor.key: index for index, tensor in enumerate(tensors)}
     for shard in shards:
         shard.sort(key=lambda tensor: order[tensor.key])
-    if len(shards) == 1:
-        return [_lay_out_file(SINGLE, shards[0], metadata)]
     files = []
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+    for name, shard in zip(FileNames(SINGLE).weights(len(shards)), shards, strict=True):
         files.append(_lay_out_file(name, shard, metadata))
     return files
 
 
-def index_of(files: Sequence[FileLayout], folder: str = "") -> bytes:
-    """The text of an index. `folder` goes before each file's name."""
+def index_of(files: Sequence[FileLayout], names: Sequence[str]) -> bytes:
+    """The text of an index of these files, which have these names in the folder."""
     weight_map = {}
     total_size = 0
-    for file in files:
+    for file, name in zip(files, names, strict=True):
         for tensor in file.tensors:
-            weight_map[tensor.key] = folder + file.name
+            weight_map[tensor.key] = name
             total_size += tensor.meta.nbytes
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()

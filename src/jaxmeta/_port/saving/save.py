@@ -1,32 +1,33 @@
 """`save`."""
 
-import contextlib
 import dataclasses
-import functools
 import hashlib
+import json
 import math
 import os
-import secrets
+import warnings
 from collections.abc import Iterable, Mapping
 
+from ..._files.journal import SUFFIX
 from ..._meta.arrays import is_concrete
 from ..._meta.errors import MetaError, printable
 from ..._meta.shapes import as_int
 from ..._meta.tree import TreeMeta
 from ..._meta.types import PyTree
 from ..in_memory import current_value
-from ..moving.execute import execute
 from ..moving.progress import require_progress
 from ..processes import Team
 from ..rules.rule import Rule, parsed_rules
 from ..user_tree import UserTree, flatten_arrays
 from .destination import Destination
 from .layout import as_metadata
-from .like import open_like
+from .like import Like, open_like
+from .names import FileNames, as_stem
 from .padding import warn_of_dropped_padding
 from .plan import SavePlan, plan_save
 from .schedule import schedule_saving
-from .writer import Writer
+from .stems import ADAPTER, MODEL, choose_stem
+from .storing import store
 
 
 def save(
@@ -57,7 +58,8 @@ def save(
             makes a revision, which also has its files' stem, the tensors and rows that the rules
             leave out, and the small files beside it. What `read` gave for it brings none of those.
         name: The stem of a folder's files, such as `"adapter_model"`. `None` is that of `like`'s
-            files, or else `"model"`.
+            files, or else `"model"`. Over a peft or diffusers folder with the same tensors, it is
+            that folder's.
         decode: `True` makes a revision in floats of a quantized `like`, with a config that says so.
         max_file_bytes: The most bytes of tensors in one of a folder's files.
         metadata: Text for each file's header, which `read(path, metadata=True)` gives back.
@@ -70,7 +72,9 @@ def save(
     Raises:
         MismatchError: The arrays do not fit the rules or `like`. It lists every fault.
         MetaError: Weights exist, safetensors lacks a dtype, a value does not fit its stored dtype,
-            or tied or repeated copies differ. A failure of the disk is an `OSError` too.
+            or tied or repeated copies differ. So too if the folder's own tool would still open
+            older weights. A failure of the disk or the store, or another save to the same path, is
+            an `OSError` too.
 
     >>> rules = [jm.Rule("h.{l}.weight", "kernels", "o i -> l i o")]
     >>> jm.save({"kernels": jnp.ones((2, 3, 4))}, "tuned", rules=rules)
@@ -80,42 +84,65 @@ def save(
     require_progress(progress)
     if not isinstance(overwrite, bool):
         raise TypeError(f"overwrite is a bool, found {overwrite!r}")
-    destination = Destination(path, overwrite=overwrite)
+    destination = Destination(path)
     tree = _with_current_values(flatten_arrays(arrays))
     team = Team(array.sharding for array in tree.values.values() if is_concrete(array))
 
     with team.in_step(), destination.writing():
-        limit = _as_byte_count(max_file_bytes)
+        limit: float = _as_byte_count(max_file_bytes)
         original = open_like(like, decode)
-        plan = plan_save(
-            tree,
-            parsed_rules(rules),
-            original,
-            math.inf if destination.is_one_file else limit,
-            as_metadata(metadata),
-        )
-        destination.files_to_replace()
-        scheduled = schedule_saving(plan, team)
-    if not team.all_agree(plan.digest):
+        names = _wanted_names(destination, name, original)
+        if suffix := destination.misleading_suffix:
+            message = (
+                f"{destination.address} will be a folder of safetensors, and no {suffix} file; "
+                f"for one file, end the path in {SUFFIX}"
+            )
+            warnings.warn(printable(message), stacklevel=2)
+        if destination.is_one_file or names.stem == ADAPTER:
+            limit = math.inf
+        parsed, header_text = parsed_rules(rules), as_metadata(metadata)
+        plan = plan_save(tree, parsed, original, limit, header_text)
+        single = names.single
+        if team.is_leader:
+            single = _single_in(destination, names, plan, original, is_given=name is not None)
+    if not team.all_agree(json.dumps([plan.digest, names.single])):
         raise MetaError("the processes were given different tensors, rules or options to save")
+    names = FileNames(json.loads(team.from_leader(json.dumps(single))))
+
+    with team.in_step():
+        if names.stem == ADAPTER and len(plan.files) > 1:
+            plan = plan_save(tree, parsed, original, math.inf, header_text)
+        scheduled = schedule_saving(plan, team)
     _require_same_values(plan, team)
     warn_of_dropped_padding(plan, team)
-    staging = destination.staging_folder(team.from_leader(secrets.token_hex(4)))
+    beside = {} if destination.is_one_file else original.beside
+    store(plan, scheduled, team, destination, names, beside, overwrite=overwrite, progress=progress)
 
-    try:
-        with team.in_step(), destination.writing():
-            if team.is_leader:
-                destination.prepare(staging)
-        with team.in_step(), destination.writing(), contextlib.ExitStack() as open_files:
-            create = functools.partial(destination.create, staging)
-            execute(scheduled, Writer(plan, team, create, open_files), progress)
-        with team.in_step(), destination.writing():
-            if team.is_leader:
-                destination.commit(staging, plan.files)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            destination.sweep()
-        raise
+
+def _wanted_names(destination: Destination, name: str | None, original: Like) -> FileNames:
+    if destination.file_name is None:
+        if name is None:
+            name = original.stem or MODEL
+        return FileNames(as_stem(name) + SUFFIX)
+    names = FileNames(destination.file_name)
+    if name is not None and as_stem(name) != names.stem:
+        raise MetaError(
+            f"name is for a folder's files, and {printable(destination.address)} is one file; "
+            "leave out name, or give the folder's path"
+        )
+    return names
+
+
+def _single_in(
+    destination: Destination, wanted: FileNames, plan: SavePlan, original: Like, *, is_given: bool
+) -> str:
+    """The name of the single file, after a look at what the destination holds."""
+    destination.require_right_kind()
+    if destination.is_one_file:
+        return wanted.single
+    keys = frozenset(tensor.key for file in plan.files for tensor in file.tensors)
+    stem = choose_stem(destination.sink, wanted.stem, keys, original.beside, is_given=is_given)
+    return stem + SUFFIX
 
 
 def _with_current_values(tree: UserTree) -> UserTree:
