@@ -204,14 +204,14 @@ def _require_loadable(match: Match, source: Source) -> None:
 def _rebuild(
     model: UserTree, match: Match, arrays: Mapping[int, LibraryArray], flags: Mapping[str, bool]
 ) -> PyTree:
-    leaves: list[object] = []
+    numbers = {}
+    for position, array in arrays.items():
+        if model.flat.paths[position] in model.numbers:
+            numbers[position] = np.asarray(array).item()
+    loaded: dict[int, object] = {**arrays, **with_all_digits(numbers, match)}
+    leaves = []
     for position, path in enumerate(model.flat.paths):
-        if position not in arrays:
-            leaves.append(model.values.get(path))
-        elif path in model.numbers:
-            leaves.append(with_all_digits(np.asarray(arrays[position]).item(), position, match))
-        else:
-            leaves.append(arrays[position])
+        leaves.append(loaded.get(position, model.values.get(path)))
     flat = model.flat
     with_flags = map(flags.get, flat.leaf_paths, flat.leaves)
     return FlatTree(flat.structure, with_flags, flat.leaf_paths).rebuild(leaves)

@@ -115,35 +115,33 @@ def loaded_flags(tree: UserTree, source: Source, rules: Sequence[ParsedRule]) ->
 
 def lost_digits(value: object) -> tuple[complex, ...]:
     """The value, if it is a Python complex number that complex64 would round."""
-    if type(value) is complex and repr(complex(_rounded(value))) != repr(value):
+    if type(value) is complex and repr(_rounded(value)) != repr(value):
         return (value,)
     return ()
 
 
-def with_all_digits(loaded: complex, position: int, match: Match) -> complex:
-    """The noted number that a loaded one was rounded from, or else the loaded one.
+def with_all_digits(loaded: Mapping[int, complex], match: Match) -> dict[int, complex]:
+    """The loaded numbers by position, each as it was before it was rounded, if a note tells that.
 
-    So a note that was copied to a file with other values does no harm.
+    A noted number must round to the loaded one, so a note that outlived its value does no harm.
     """
-    if type(loaded) is not complex:
-        return loaded
-    candidates = {}
-    for use in match.uses:
-        if position not in use.model.values():
-            continue
+    numbers = dict(loaded)
+    for use in match.uses if loaded else ():
+        # They go by their text, since NaN is not equal to itself.
+        by_rounded: dict[str, dict[str, complex]] = {}
         for tensor in use.stored.values():
             for exact in tensor.note.exact if tensor.note else ():
-                # NaN is not equal to itself, and its text is.
-                if repr(complex(_rounded(exact))) == repr(loaded):
-                    candidates[repr(exact)] = exact
-    if len(candidates) != 1:
-        return loaded
-    return candidates.popitem()[1]
+                by_rounded.setdefault(repr(_rounded(exact)), {})[repr(exact)] = exact
+        for position in filter(loaded.__contains__, use.model.values()):
+            candidates = list(by_rounded.get(repr(loaded[position]), {}).values())
+            if len(candidates) == 1:
+                numbers[position] = candidates[0]
+    return numbers
 
 
-def _rounded(number: complex) -> np.complex64:
+def _rounded(number: complex) -> complex:
     with np.errstate(all="ignore"):
-        return np.complex64(number)
+        return complex(np.complex64(number))
 
 
 def _stored_scalars(
