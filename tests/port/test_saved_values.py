@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import tempfile
 import warnings
 
@@ -72,7 +73,10 @@ def test_the_notes_have_their_documented_form_and_add_no_tensor(path):
     assert notes_in(path) == {
         "version": 1,
         "bools": {"a.on": True},
-        "tensors": {"z": {"exact": [["0.0", "0.1"]]}, "q.values": {"block": [1, 8], "bits": 4}},
+        "tensors": {
+            "z": {"number": True, "exact": [["0.0", "0.1"]]},
+            "q.values": {"block": [1, 8], "bits": 4},
+        },
     }
 
 
@@ -83,8 +87,16 @@ def test_either_side_may_lack_a_bool(path, tmp_path):
     assert jm.load(state, old)["on"] is True
     assert jm.load({**state, "on": False}, path)["on"] is True
     assert set(jm.load({"w": W, "step": 0}, path)) == {"w", "step"}
-    assert jm.diff(state, jm.read(path)) == jm.diff(state, jm.read(old))
-    assert not jm.diff({"w": W, "on": True}, jm.read(path), skip=["step"])
+    assert not jm.diff(state, jm.read(path))
+    assert not jm.diff(state, jm.read(old))
+
+
+def test_a_state_agrees_with_the_file_that_it_was_saved_to(path, x64):
+    state = {"step": 7, "rate": 0.1, "warmed_up": True, "z": 0.1j, "wide": np.int64(1)}
+    jm.save(state, path)
+    assert not jm.diff(state, jm.read(path))
+    others = {**state, "step": 7.0, "wide": np.int32(1)}
+    assert [mismatch.path for mismatch in jm.diff(others, jm.read(path))] == ["step", "wide"]
 
 
 @pytest.mark.parametrize("as_array", [np.bool_, jnp.array])
@@ -156,6 +168,7 @@ def test_a_note_that_outlived_its_value_is_passed_over(path):
         ("[]", "no version"),
         ('{"version": 2}', "upgrade jaxmeta"),
         ('{"version": 1, "bools": {"on": 1}}', "true or false"),
+        ('{"version": 1, "tensors": {"w": {"number": 1}}}', "true or false"),
         ('{"version": 1, "tensors": []}', "no JSON object"),
         ('{"version": 1, "tensors": {"w": 1}}', "no JSON object"),
         ('{"version": 1, "tensors": {"w": {"block": [0]}}}', "no list of sizes"),
@@ -195,7 +208,12 @@ def test_whatever_save_writes_is_read_and_loaded(tree, max_file_bytes):
     with tempfile.TemporaryDirectory() as folder:
         try:
             jm.save(tree, folder, max_file_bytes=max_file_bytes)
-        except jm.MetaError:
+        except jm.MetaError as error:
+            refusal = str(error)
+        else:
+            refusal = None
+        if refusal is not None:
+            assert re.search("needs a name|no tensor to save|two leaves|both|diverged", refusal)
             return
         np.testing.assert_equal(jm.load(tree, folder, xp=np), tree)
         stored = jm.read(folder)
@@ -208,6 +226,11 @@ def test_whatever_save_writes_is_read_and_loaded(tree, max_file_bytes):
 def test_a_name_of_many_parts_keeps_its_path(path):
     jm.save(nested(65), path)
     assert not jm.diff(nested(65), jm.read(path))
+
+
+def test_more_dims_than_can_be_moved_are_refused(path):
+    with pytest.raises(jm.MetaError, match="w: it would have 65 dims"):
+        jm.save({"w": np.ones((1,) * 64)}, path, rules=[jm.Rule("w", "w", "1 ... -> ...")])
 
 
 def test_an_index_that_load_would_refuse_is_not_written(tmp_path, monkeypatch):

@@ -13,11 +13,13 @@ class TensorNote(NamedTuple):
         block: For each stored dim, how many elements along it share a scale. It is `None` for a dim
             where that is no one number.
         bits: How many of an integer's bits are used, if that was stated.
+        is_number: Whether it holds Python's numbers, which have no width of their own.
         exact: The Python complex numbers that the tensor holds rounded.
     """
 
     block: tuple[int | None, ...] | None = None
     bits: int | None = None
+    is_number: bool = False
     exact: tuple[complex, ...] = ()
 
 

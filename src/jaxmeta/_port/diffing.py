@@ -1,14 +1,18 @@
 """`diff`, which is a plain comparison without rules, and `load`'s verdict with them."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 
 from .._check.comparison import compare, ignored_fields
 from .._check.pairing import ComparedLeaf, ComparedTree, Rename, idle_renames, renamed
 from .._check.report import Diff, with_idle
 from .._check.values.closeness import as_tolerance
 from .._files.source import Source
+from .._meta.dtypes import DType, as_dtype, traits
 from .._meta.errors import MetaError
+from .._meta.notes import note_of
 from .._meta.paths import as_strings, matches
+from .._meta.tree import TreeMeta
 from .._meta.types import PyTree
 from .._meta.value import altered
 from .in_memory import open_arrays
@@ -69,15 +73,19 @@ def diff(
     if any(tolerance) and not values:
         raise MetaError("rtol and atol are for values, so pass values=True")
     if not parsed:
-        return compare(
+        compare_with = functools.partial(
+            compare,
             expected,
-            found,
             strict=strict,
             ignore=(*ignored, "extra") if subset else ignored,
             skip=globs,
             rename=rename,
             add_values=(lambda comparison: comparison.add_values(tolerance)) if values else None,
         )
+        report = compare_with(found)
+        if report and isinstance(found, TreeMeta) and (dtypes := _number_dtypes(report, found)):
+            return compare_with(_with_dtypes(found, dtypes))
+        return report
     if values:
         raise MetaError("with rules, diff sees only headers; load by them, and compare the result")
     if strict:
@@ -94,6 +102,31 @@ def diff(
         if fault.mismatch.field not in ignored and not _is_skipped(fault, globs):
             reported.append(fault)
     return with_idle(match.diff(reported), unused_renames, _unused_globs(globs, model, source))
+
+
+def _number_dtypes(report: Diff, found: TreeMeta) -> dict[str, DType]:
+    """The dtype that is expected of each saved Python number, if that is of its kind.
+
+    The file has it in 64 bits to keep its digits, where JAX would take it in 32.
+    """
+    number_kinds = {}
+    for path, meta in found.items():
+        note = note_of(meta)
+        if note is not None and note.is_number and meta.dtype is not None:
+            number_kinds[path] = traits(meta.dtype).kind
+    dtypes = {}
+    for mismatch in report if number_kinds else ():
+        if mismatch.field == "dtype" and mismatch.path in number_kinds:
+            dtype = as_dtype(mismatch.expected)
+            if traits(dtype).kind == number_kinds[mismatch.path]:
+                dtypes[mismatch.path] = dtype
+    return dtypes
+
+
+def _with_dtypes(tree: TreeMeta, dtypes: Mapping[str, DType]) -> TreeMeta:
+    return tree.map(
+        lambda path, meta: altered(meta, dtype=dtypes.get(path, meta.dtype)), with_path=True
+    )
 
 
 def _as_compared(source: Source) -> ComparedTree:

@@ -62,6 +62,8 @@ def _fields_of(note: TensorNote) -> dict[str, object]:
         fields["block"] = note.block
     if note.bits is not None:
         fields["bits"] = note.bits
+    if note.is_number:
+        fields["number"] = True
     if note.exact:
         # As text, since JSON has no infinity and no NaN.
         fields["exact"] = [[repr(number.real), repr(number.imag)] for number in note.exact]
@@ -78,11 +80,14 @@ def _parse_note(key: str, fields: object) -> TensorNote:
         block = tuple(block)
     if bits is not None and not _is_count(bits):
         raise _damaged(f"the bits of {key!r} are no positive number")
+    is_number = fields.get("number", False)
+    if not isinstance(is_number, bool):
+        raise _damaged(f"the number of {key!r} is not true or false")
     try:
         numbers = tuple(complex(float(real), float(imaginary)) for real, imaginary in exact)
     except (TypeError, ValueError, OverflowError):
         raise _damaged(f"the exact values of {key!r} are no pairs of numbers") from None
-    return TensorNote(block, bits, numbers)
+    return TensorNote(block, bits, is_number, numbers)
 
 
 def _is_count(value: object) -> TypeGuard[int]:

@@ -22,6 +22,7 @@ from .names import FileNames
 
 _DIGITS = re.compile("[0-9]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MAX_RANK = 64
 _WIDER_DTYPES = {"int": "int8", "float": "bfloat16", "complex": "complex64"}
 
 
@@ -123,6 +124,8 @@ def _require_storable(tensor: StoredTensor) -> None:
         raise MetaError('a stored tensor needs a name; save a dict, such as {"weight": array}')
     if key == METADATA_KEY or _SURROGATE.search(key):
         raise MetaError("safetensors cannot hold this name; give it another with a Rule")
+    if meta.ndim > _MAX_RANK:
+        raise MetaError(f"it would have {meta.ndim} dims, and NumPy moves at most {_MAX_RANK}")
     if dtype.safetensors is None:
         raise MetaError(
             f"safetensors has no {dtype.name}; "

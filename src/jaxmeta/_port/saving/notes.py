@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..._files.source import StoredTensor
+from ..._meta.arrays import is_number
 from ..._meta.notes import TensorNote
 from ..matching.match import Match
 from ..scalars import lost_digits
@@ -12,7 +13,7 @@ from ..user_tree import UserTree
 
 def with_notes(tensors: Sequence[StoredTensor], tree: UserTree, match: Match) -> list[StoredTensor]:
     """A tensor that the model fills loses the note that it had in `like`."""
-    notes = notes_to_save(match) | _exact_numbers(tree, match)
+    notes = notes_to_save(match) | _notes_on_numbers(tree, match)
     filled = {tensor.key for tensor in match.named if tensor.note}.union(notes)
     noted = []
     for tensor in tensors:
@@ -22,15 +23,13 @@ def with_notes(tensors: Sequence[StoredTensor], tree: UserTree, match: Match) ->
     return noted
 
 
-def _exact_numbers(tree: UserTree, match: Match) -> dict[str, TensorNote]:
-    rounded = {path for path in tree.numbers if lost_digits(tree.values[path])}
-    if not rounded:
+def _notes_on_numbers(tree: UserTree, match: Match) -> dict[str, TensorNote]:
+    if not tree.numbers:
         return {}
-    notes: dict[str, TensorNote] = {}
+    exact: dict[str, list[complex]] = {}
     for use in match.uses:
         for position in use.model.values():
-            path = match.model.paths[position]
-            for tensor in use.stored.values() if path in rounded else ():
-                earlier = notes.get(tensor.key, TensorNote())
-                notes[tensor.key] = TensorNote(exact=earlier.exact + lost_digits(tree.values[path]))
-    return notes
+            number = tree.values[match.model.paths[position]]
+            for tensor in use.stored.values() if is_number(number) else ():
+                exact.setdefault(tensor.key, []).extend(lost_digits(number))
+    return {key: TensorNote(is_number=True, exact=tuple(exact[key])) for key in exact}
