@@ -56,10 +56,12 @@ class Revision:
         except OutOfReachError:
             # A file that the cache lacks may well exist, since a load fetches only what it needs.
             return True
-        if self._has_answered and not exists:
+        if self._has_answered and not exists and not self._is_offline:
             # A download that fails so is noted in the cache, which then knows it offline too.
+            # A mirror's plain 404 looks like a lost connection here, and must not count as one.
+            download = self._hub.hf_hub_download
             with contextlib.suppress(ReadError, OutOfReachError):
-                self._download(file, self._commit)
+                self._attempt(lambda: download(self.repository, file, revision=self._commit))
         return exists
 
     def cached(self, file: str) -> Path | None:
