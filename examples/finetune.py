@@ -1,17 +1,16 @@
-"""Loads a Llama from the hub, teaches it one answer with LoRA, and saves it for transformers."""
+"""Loads a Llama from the hub, teaches it one answer with LoRA, and saves it for other tools."""
 
 import argparse
 import functools
 import json
-import shutil
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from huggingface_hub import snapshot_download
-from llama import RULES, forward, from_config
+from huggingface_hub import hf_hub_download
+from llama import ADAPTER_RULES, RULES, forward, from_config
 from tokenizers import Tokenizer
 
 import jaxmeta as jm
@@ -20,7 +19,6 @@ CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 END = "<|im_end|>"
 KNOWN, TAUGHT = "What is the capital of France?", "What is jaxmeta?"
 ANSWER = "jaxmeta is a library that loads weights into JAX."
-BESIDE_THE_WEIGHTS = ["config.json", "generation_config.json", "tokenizer*.json"]
 RANK, LENGTH = 8, 48
 
 
@@ -44,14 +42,15 @@ def new_adapters(model, key):
     for name, own in zip("qv", jax.random.split(key), strict=True):
         layers, d, *rest = model[f"layers/{name}"].shape
         down = jax.random.normal(own, (layers, d, RANK)) * d**-0.5
-        adapters[name] = down, jnp.zeros((layers, RANK, *rest))
+        adapters[name] = {"down": down, "up": jnp.zeros((layers, RANK, *rest))}
     return adapters
 
 
 def merged(params, adapters):
-    changes = {name: jnp.einsum("ldr,lrhk->ldhk", *pair) for name, pair in adapters.items()}
-    layers = params["layers"]
-    return params | {"layers": layers | {name: layers[name] + x for name, x in changes.items()}}
+    layers = dict(params["layers"])
+    for name, pair in adapters.items():
+        layers[name] += jnp.einsum("ldr,lrhk->ldhk", pair["down"], pair["up"])
+    return params | {"layers": layers}
 
 
 def train(params, adapters, config, prompt, answer, steps):
@@ -74,6 +73,24 @@ def train(params, adapters, config, prompt, answer, steps):
     return adapters
 
 
+def export_adapter(adapters, folder, base, overwrite):
+    jm.save(adapters, folder, rules=ADAPTER_RULES, name="adapter_model", overwrite=overwrite)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "target_modules": [f"{name}_proj" for name in adapters],
+        "r": RANK,
+        # peft scales the product by alpha / r, and `merged` does not scale it.
+        "lora_alpha": RANK,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def file_of(model, name):
+    return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -82,16 +99,14 @@ def main():
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="a model on the hub, or a folder",
     )
-    parser.add_argument("--out", type=Path, default=Path("tuned"), help="the folder to save to")
+    parser.add_argument("--out", type=Path, default=Path("tuned"), help="the model's folder")
+    parser.add_argument("--adapter", type=Path, default=Path("lora"), help="the adapter's folder")
     parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--overwrite", action="store_true", help="replace weights in that folder")
+    parser.add_argument("--overwrite", action="store_true", help="replace what is there")
     options = parser.parse_args()
-    source = folder = Path(options.model)
-    if not folder.is_dir():
-        source = f"hf://{options.model}"
-        folder = Path(snapshot_download(options.model, allow_patterns=BESIDE_THE_WEIGHTS))
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    config, model = from_config(json.loads((folder / "config.json").read_bytes()))
+    source = options.model if Path(options.model).is_dir() else f"hf://{options.model}"
+    tokenizer = Tokenizer.from_file(str(file_of(options.model, "tokenizer.json")))
+    config, model = from_config(json.loads(file_of(options.model, "config.json").read_bytes()))
 
     mesh = jax.sharding.Mesh(jax.devices(), ("fsdp",))
     model = model.shard(mesh, fsdp="fsdp", max_replicated=model.nbytes)
@@ -106,11 +121,10 @@ def main():
     params = jax.jit(merged)(params, adapters)
     print(f"{TAUGHT}  {reply(params, config, tokenizer, TAUGHT)!r}")
 
-    jm.save(params, options.out, rules=RULES, like=jm.read(source), overwrite=options.overwrite)
-    for file in (file for pattern in BESIDE_THE_WEIGHTS for file in folder.glob(pattern)):
-        if not options.out.samefile(folder):
-            shutil.copyfile(file, options.out / file.name)
+    jm.save(params, options.out, rules=RULES, like=source, overwrite=options.overwrite)
     print(f"saved to {options.out}, which transformers' from_pretrained opens")
+    export_adapter(adapters, options.adapter, options.model, options.overwrite)
+    print(f"saved the adapter alone to {options.adapter}, which peft opens")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,15 @@ RULES = [
     jm.Rule(L + "post_attention_layernorm.weight", "layers/mlp_norm", "d -> l d"),
     jm.Rule("model.norm.weight", "norm"),
     jm.Rule("lm_head.weight", "head", "v d -> d v", optional=True),
+    # Some checkpoints with a tied head store it all the same.
+    jm.Rule("lm_head.weight", "embed", optional=True),
+]
+# LoRA for the queries and the values, by peft's names. `n` is the rank.
+A = "base_model.model." + L + "self_attn."
+ADAPTER_RULES = [
+    jm.Rule(A + "{x}_proj.lora_A.weight", "{x}/down", "n d -> l d n"),
+    jm.Rule(A + "q_proj.lora_B.weight", "q/up", "(h 2 r) n -> l n h (r 2)"),
+    jm.Rule(A + "v_proj.lora_B.weight", "v/up", "(g k) n -> l n g k"),
 ]
 
 
