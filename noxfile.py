@@ -95,8 +95,9 @@ def torch(session):
     session.install("pip")
     # By pip under any backend, since its settings may point at the small build for CPUs.
     session.run("python", "-m", "pip", "install", "torch==2.13.0")
-    session.install(".", *TEST, "peft", "transformers")
-    run_tests(session, "-n", "auto", "-m", "torch", require=["peft", "torch", "transformers"])
+    libraries = ["diffusers", "peft", "transformers"]
+    session.install(".", *TEST, *libraries)
+    run_tests(session, "-n", "auto", "-m", "torch", require=[*libraries, "torch"])
 
 
 @nox.session(default=False)

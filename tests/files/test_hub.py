@@ -204,6 +204,22 @@ def test_a_cached_model_loads_while_the_hub_is_busy_or_stalls(near_hub, monkeypa
     over.set()
 
 
+@pytest.mark.parametrize("name", ["listed", "mirrored"])
+def test_a_revision_downloads_small_files_and_the_shards_that_it_copies(near_hub, tmp_path, name):
+    jm.save(STORED, tmp_path / "org" / name, max_file_bytes=1)
+    files = {"modules.json": '[{"path": "1_Pooling"}]', "1_Pooling/config.json": "{}"}
+    (tmp_path / "org" / name / "1_Pooling").mkdir()
+    for file, text in files.items():
+        (tmp_path / "org" / name / file).write_text(text)
+    # A mirror may say that a file is absent without the hub's own headers.
+    near_hub.fault = lambda _, reply: Reply(404, {}) if reply.status == 404 else None
+    rules = [jm.Rule("b", None)]
+    jm.save({"a": STORED["a"]}, tmp_path / "new", rules=rules, like=f"hf://org/{name}")
+    assert downloads_from(near_hub) == ["model-00002-of-00002.safetensors"]
+    assert {file: (tmp_path / "new" / file).read_text() for file in files} == files
+    assert_loads(tmp_path / "new")
+
+
 def test_a_cached_commit_takes_no_request(near_hub, tmp_path):
     np.savez(tmp_path / "org/sharded/other.npz", **STORED)
     assert_loads("hf://org/sharded/other.npz")

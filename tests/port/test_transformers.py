@@ -1,4 +1,4 @@
-"""Ports of real architectures, with transformers as the judge.
+"""Ports and revisions of real architectures, with transformers, peft and diffusers as the judges.
 
 The models are tiny and random. JAXMETA_HUB=1 downloads SmolLM2 and GPT-2 and uses those.
 """
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers.packing import PACKERS
 from helpers.paths import ROOT
 
 import jaxmeta as jm
@@ -98,13 +99,11 @@ def assert_saved_back(params, rules, source, folder, transformers, torch):
     like = jm.read(source)
     for max_file_bytes in (like.nbytes // 3, like.nbytes):
         jm.save(
-            params, folder, rules=rules, like=like, max_file_bytes=max_file_bytes, overwrite=True
+            params, folder, rules=rules, like=source, max_file_bytes=max_file_bytes, overwrite=True
         )
-        (folder / "config.json").write_bytes((source / "config.json").read_bytes())
         opened(transformers, torch, folder)
-        kept = jm.read(folder)
-        before, after = (jm.load(kept, path, subset=True, xp=np) for path in (source, folder))
-        assert not jm.diff(like, kept, skip="h/*/attn/bias")
+        before, after = (jm.load(like, path, xp=np) for path in (source, folder))
+        assert not jm.diff(like, jm.read(folder))
         assert jax.tree.all(jax.tree.map(lambda a, b: a.tobytes() == b.tobytes(), before, after))
 
 
@@ -176,14 +175,18 @@ def test_a_gpt2_with_fused_qkv_and_a_tied_head(transformers, torch, tmp_path):
 
 def test_the_finetuning_example_learns_and_saves(transformers, torch, run_python, tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
+    peft = pytest.importorskip("peft")
     source = tiny_llama(transformers, torch, tmp_path / "tiny")
+    # In bfloat16, merging would round what the adapter adds.
+    opened(transformers, torch, source).save_pretrained(source)
     words = ["?", "<|im_end|>", "jaxmeta", "is", "a", "library", "that", "loads", "weights", "into"]
     vocabulary = {word: index for index, word in enumerate(words)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.add_special_tokens(["<|im_end|>"])
     tokenizer.save(str(source / "tokenizer.json"))
-    arguments = ROOT / "examples/finetune.py", source, "--out", tmp_path / "tuned", "--steps", 20
+    folders = "--out", tmp_path / "tuned", "--adapter", tmp_path / "lora"
+    arguments = ROOT / "examples/finetune.py", source, *folders, "--steps", 20
     output = run_python(
         *arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_OFFLINE="1"
     )
@@ -195,3 +198,98 @@ def test_the_finetuning_example_learns_and_saves(transformers, torch, run_python
     )
     changed = {key.split(".")[-2] for key in before if not torch.equal(before[key], after[key])}
     assert changed == {"q_proj", "v_proj"}
+    assert (tmp_path / "tuned/tokenizer.json").exists()
+    adapted = peft.PeftModel.from_pretrained(opened(transformers, torch, source), tmp_path / "lora")
+    with torch.no_grad():
+        logits = adapted(torch.from_numpy(TOKENS)).logits.numpy()
+    assert_same_logits(logits, opened(transformers, torch, tmp_path / "tuned"), torch)
+
+
+def revise(source, folder, left_out=(), **options):
+    """Saves a revision in which each tensor but those left out is halved."""
+    stored = jm.read(source, decode=options.get("decode", False))
+    metas = {meta.name: meta for meta in stored.values() if not meta.name.endswith(left_out)}
+    rules = [jm.Rule(f"*{ending}", None) for ending in left_out]
+    params = jm.load(metas, source, rules=rules, xp=np, **options)
+    jm.save({key: x / 2 for key, x in params.items()}, folder, rules=rules, like=source, **options)
+
+
+def assert_halved(torch, before, after, but=()):
+    assert before.keys() == after.keys()
+    for key, old in before.items():
+        assert torch.equal(after[key], old if key.endswith(but) else old / 2), key
+
+
+def test_a_resnet_keeps_its_counters(transformers, torch, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    model = transformers.ResNetForImageClassification(config)
+    model(torch.rand(2, 3, 16, 16))
+    model.save_pretrained(tmp_path)
+    revise(tmp_path, tmp_path / "new", ("num_batches_tracked",))
+    revised, report = type(model).from_pretrained(tmp_path / "new", output_loading_info=True)
+    assert not any(report.values()), report
+    assert revised.resnet.embedder.embedder.normalization.num_batches_tracked == 1
+    assert_halved(torch, model.state_dict(), revised.state_dict(), but="num_batches_tracked")
+
+
+def test_a_tied_head_in_a_pytorch_file_stays_tied(transformers, torch, llama, tmp_path):
+    source = tiny_llama(transformers, torch, tmp_path / "tiny")
+    model = opened(transformers, torch, source)
+    torch.save(model.state_dict(), source / "pytorch_model.bin")
+    (source / "model.safetensors").unlink()
+    revise(source, tmp_path / "left out", ("lm_head.weight",))
+    _, metas = llama.from_config(json.loads((source / "config.json").read_bytes()))
+    params = jax.tree.map(lambda x: x / 2, jm.load(metas, source, rules=llama.RULES, xp=np))
+    jm.save(params, tmp_path / "named", rules=llama.RULES, like=source)
+    for name in ("left out", "named"):
+        revised = opened(transformers, torch, tmp_path / name)
+        assert revised.lm_head.weight is revised.model.embed_tokens.weight
+        assert_halved(torch, model.state_dict(), revised.state_dict())
+
+
+@pytest.mark.parametrize("is_safe", [True, False])
+def test_peft_opens_a_revision_of_an_adapter(transformers, torch, tmp_path, is_safe):
+    peft = pytest.importorskip("peft")
+    base = tiny_llama(transformers, torch, tmp_path / "tiny")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(opened(transformers, torch, base), config)
+    model.save_pretrained(tmp_path / "old", safe_serialization=is_safe)
+    revise(tmp_path / "old", tmp_path / "new")
+    revised = peft.PeftModel.from_pretrained(opened(transformers, torch, base), tmp_path / "new")
+    assert_halved(torch, *map(peft.get_peft_model_state_dict, (model, revised)))
+
+
+@pytest.mark.parametrize("options", [{}, {"variant": "fp16"}, {"max_shard_size": "8KB"}])
+def test_diffusers_opens_a_revision(torch, tmp_path, options):
+    diffusers = pytest.importorskip("diffusers")
+    torch.manual_seed(0)
+    model = diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=2)
+    model.save_pretrained(tmp_path / "old", **options)
+    revise(tmp_path / "old", tmp_path / "new")
+    revised, report = type(model).from_pretrained(tmp_path / "new", output_loading_info=True)
+    assert not any(report.values()), report
+    assert_halved(torch, model.state_dict(), revised.state_dict())
+
+
+def test_transformers_opens_gpt_oss_in_floats(transformers, torch, tmp_path):
+    packed = PACKERS["gpt-oss"](np.random.default_rng(0))
+    experts, rows, columns = packed.weight.shape
+    config = transformers.GptOssConfig(
+        vocab_size=64,
+        hidden_size=rows,
+        intermediate_size=columns,
+        num_local_experts=experts,
+        num_experts_per_tok=1,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+    )
+    tensors = transformers.GptOssForCausalLM(config).state_dict()
+    key = "model.layers.0.mlp.experts.down_proj"
+    del tensors[key]
+    tensors |= {key + name.removeprefix(packed.name): x for name, x in packed.parts.items()}
+    jm.save(tensors, tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | packed.config))
+    revise(tmp_path, tmp_path / "new", decode=True)
+    revised = opened(transformers, torch, tmp_path / "new").state_dict()
+    np.testing.assert_array_equal(revised[key], packed.weight.mT / 2)
