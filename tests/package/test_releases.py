@@ -291,7 +291,10 @@ def test_save_writes_the_files_and_tensors_that_the_release_did(porting_release,
     def contents(folder):
         files = [folder / "state.safetensors", *folder.glob("shards/*.safetensors")]
         index = (folder / "shards/model.safetensors.index.json").read_text()
-        return json.loads(index), {file.name: parse_safetensors(file) for file in files}
+        parsed = {file.name: parse_safetensors(file) for file in files}
+        for metadata, _ in parsed.values():
+            metadata.pop("__jaxmeta__", None)  # A release that has no notes passes over them.
+        return json.loads(index), parsed
 
     release_record.save_checkpoints(tmp_path)
     assert contents(tmp_path) == contents(porting_release)
