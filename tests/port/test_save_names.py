@@ -43,6 +43,14 @@ def test_a_name_that_is_no_stem_is_refused(tmp_path, name):
     assert not os.listdir(tmp_path)
 
 
+def test_a_stem_of_likes_that_will_not_do_calls_for_a_name(tmp_path):
+    save(1, like := tmp_path / ".hidden.safetensors")
+    with pytest.raises(jm.MetaError, match="like's files will not do, so pass name="):
+        save(2, tmp_path / "new", like=like)
+    save(2, tmp_path / "new", like=like, name="model")
+    assert loaded_version(tmp_path / "new") == 2
+
+
 def test_a_name_is_text_and_is_for_a_folder(tmp_path):
     with pytest.raises(TypeError, match="name is a str"):
         save(1, tmp_path, name=3)
@@ -72,6 +80,7 @@ def test_the_same_tensors_take_the_folders_own_stem(tmp_path, tool, old, new):
         (DIFFUSERS, arrays_of(2), "model"),
         (TRANSFORMERS, arrays_of(2), "tuned"),
         (TRANSFORMERS, arrays_of(2) | OTHER, "diffusion_pytorch_model"),
+        ((DIFFUSERS[0], "notes.txt"), arrays_of(2), "tuned"),
         (VLLM, OTHER, None),
         (VLLM, OTHER, "model"),
     ],
@@ -93,7 +102,7 @@ def test_weights_that_the_folders_tool_would_pass_over_are_refused(tmp_path, too
 def test_a_stray_copy_that_load_would_prefer_is_refused(tmp_path):
     make(tmp_path, *PEFT)
     save(2, tmp_path / "model.safetensors")
-    with pytest.raises(jm.MetaError, match="still open .*model.safetensors.*remove those"):
+    with pytest.raises(jm.MetaError, match="still open .*model.safetensors.*; choose another"):
         save(3, tmp_path, overwrite=True)
 
 

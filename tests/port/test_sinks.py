@@ -1,6 +1,7 @@
 """Saving to disks, mounts and stores: what is there wherever a save stops, and beside another."""
 
 import concurrent.futures
+import contextlib
 import errno
 import io
 import itertools
@@ -28,7 +29,7 @@ from helpers.saves import (
 
 import jaxmeta as jm
 from jaxmeta._files import headers
-from jaxmeta._port.saving import commit, disk_sink, store_sink
+from jaxmeta._port.saving import commit, disk_sink, locking
 from jaxmeta._port.saving.like import Like
 
 fsspec = pytest.importorskip("fsspec")
@@ -40,7 +41,7 @@ posix_only = pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork, 
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(store_sink, "POLL_SECONDS", 0.001)
+    monkeypatch.setattr(locking, "POLL_SECONDS", 0.001)
     with stores.object_store() as server:
         yield server
 
@@ -103,6 +104,24 @@ def test_one_file_at_any_place(place):
     assert len(names_at(place)) == 2
 
 
+@pytest.mark.parametrize(
+    "url", ["memory://x.safetensors", "memory://", "simplecache::memory://run"]
+)
+def test_a_stores_root_and_a_chained_url(memory, url):
+    for version in (1, 2):
+        save(version, url, 2, overwrite=True)
+    assert loaded_version(url.rpartition("::")[2]) == 2
+
+
+def test_a_lock_from_another_host_is_waited_for_and_then_broken(tmp_path, monkeypatch):
+    lock, waits = tmp_path / ".model.saving.lock", []
+    lock.write_text("elsewhere\n1")
+    monkeypatch.setattr(locking.time, "sleep", waits.append)
+    monkeypatch.setattr(locking.time, "monotonic", lambda: sum(waits))
+    save(1, tmp_path)
+    assert (round(sum(waits)), names_at(tmp_path)) == (locking.STALE_SECONDS, [SINGLE])
+
+
 def test_a_file_url_is_a_disk(tmp_path):
     for version in (1, 2):
         save(version, f"file://{tmp_path}/new", 3, overwrite=True)
@@ -121,7 +140,9 @@ def test_what_cannot_be_written_is_a_clear_error(memory, monkeypatch):
 
     fsspec.register_implementation("readonly", ReadOnly, clobber=True)
     memory.pipe_file("/notes", b"mine")
+    memory.pipe_file(f"/odd/{SINGLE}/inner", b"mine")
     for path, cause in [
+        ("memory://odd", f"{SINGLE} is a folder"),
         ("readonly://run", "cannot write readonly://run: fsspec cannot write"),
         ("unheard-of://run", "cannot write unheard-of://run"),
         ("http://127.0.0.1:1/run?secret", r"run\?\.\.\.'; save to a disk"),
@@ -158,7 +179,7 @@ def test_a_store_that_cannot_copy_refuses_to_put_one_file_over_weights(server, o
 def test_a_failure_of_any_request_leaves_one_whole_checkpoint(
     server, monkeypatch, scheme, old, new, fault
 ):
-    monkeypatch.setattr(store_sink, "STALE_LOCK_SECONDS", 0)
+    monkeypatch.setattr(locking, "STALE_SECONDS", 0)
     url, versions = url_of(server, scheme), set()
     if old:
         save(1, url, old)
@@ -229,6 +250,11 @@ for limit in (1, 10**9):
     except jm.MetaError as error:
         total = jm.load(old, folder, xp=np)["b"].sum()
         print(error.errno, total, sorted(os.listdir(folder)) == names)
+# What a killed save wrote may have filled the disk.
+with open(f"{folder}/.model.saving.0a1b2c3d.weights-0", "wb", buffering=0) as file:
+    file.write(bytes(2**20))
+jm.save({"w": np.ones(2)}, folder, overwrite=True)
+assert os.listdir(folder) == ["model.safetensors"]
 """
 
 
@@ -330,7 +356,9 @@ def test_without_a_lasting_lock_the_overtaken_save_gives_up(place, monkeypatch, 
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_of_racing_threads_one_that_succeeds_is_whole(place, overwrite):
+def test_of_racing_threads_one_that_succeeds_is_whole(place, overwrite, monkeypatch):
+    # A disk then stands for a mount that several hosts have.
+    monkeypatch.setattr(disk_sink.DiskSink, "reserve", lambda *_: contextlib.nullcontext(False))
     for race in range(4):
         folder, start = f"{place}/{race}", threading.Barrier(3)
 

@@ -11,9 +11,9 @@ import helpers.stores  # noqa: F401 (it registers its file systems)
 from helpers.saves import loaded_version, save
 
 import jaxmeta as jm
-from jaxmeta._port.saving import store_sink
+from jaxmeta._port.saving import locking
 
-store_sink.POLL_SECONDS = 0.002
+locking.POLL_SECONDS = 0.002
 forks = multiprocessing.get_context("fork")
 
 

@@ -8,6 +8,7 @@ It also holds a token. A save that finds another's token there has been overtake
 import contextlib
 import dataclasses
 import errno
+import itertools
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from ..._files.journal import SUFFIX, Journal
 from ..._files.shards import parse_index
 from ..._meta.errors import ExistsError, MetaError, printable
 from .layout import FileLayout, index_of
+from .locking import ShortLock
 from .names import FileNames
 from .sink import Sink
 from .stems import DIFFUSION, MODEL
@@ -75,17 +77,23 @@ class Commit:
         self._token = secrets.token_hex(4)
         self._journal = Journal(self._token)
         self._reservation = contextlib.ExitStack()
+        self._is_reserved = False
+        self._lock = ShortLock(sink, names.lock)
+        self._put_numbers = itertools.count()
         self._has_begun = False
 
     def begin(self) -> Ticket:
         """Refuses what may not be replaced, and clears away what earlier saves have left."""
         sink, names = self._sink, self._names
         # A listing would miss a name in another case, which on some disks is the same file.
-        if not self._overwrite and sink.kind_of(names.single):
+        kind = sink.kind_of(names.single)
+        if kind == "folder":
+            raise OSError(errno.EISDIR, f"{names.single} is a folder; choose another path")
+        if kind is not None and not self._overwrite:
             raise self._exists(names.single)
         sink.make_folder()
-        self._reservation.enter_context(sink.reserve(names.lock))
-        with sink.lock(names.lock):
+        self._is_reserved = self._reservation.enter_context(sink.reserve(names.reservation))
+        with self._locked():
             present = sink.names()
             earlier = read_journal(sink, names, present)
             leftovers = self._leftovers(earlier or Journal(), present)
@@ -107,7 +115,7 @@ class Commit:
 
     def finish(self, ticket: Ticket) -> None:
         sink, names, count = self._sink, self._names, len(self._files)
-        with sink.lock(names.lock):
+        with self._locked():
             present = self._require_turn(ticket)
             old = self._old_files(present - self._leftovers(self._journal, present))
             if not ticket.is_staged and count == 1:
@@ -136,9 +144,12 @@ class Commit:
 
     def close(self) -> None:
         """Lets other saves in. If this one has failed, it first clears up as far as it can."""
-        with self._reservation, contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), self._reservation:
             if self._has_begun:
                 self._abandon()
+
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        return self._lock.held(is_alone_on_host=self._is_reserved)
 
     def _ticket(self, old: Sequence[str], earlier: Journal | None) -> Ticket:
         names = self._names
@@ -206,7 +217,7 @@ class Commit:
 
     def _abandon(self) -> None:
         sink, names = self._sink, self._names
-        with sink.lock(names.lock):
+        with self._locked():
             present = sink.names()
             for name in present:
                 if names.token_in(name) == self._token:
@@ -307,4 +318,6 @@ class Commit:
         self._sink.flush()
 
     def _put(self, name: str, data: bytes) -> None:
-        self._sink.put(name, data, self._names.temporary(self._token, "small"))
+        # Each has its own temporary name, since a store may limit how often one is written.
+        temporary = self._names.temporary(self._token, f"small-{next(self._put_numbers)}")
+        self._sink.put(name, data, temporary)

@@ -12,7 +12,7 @@ from ..._files.formats.registry import format_named
 from ..._files.journal import SUFFIX
 from ..._files.places.remote import file_system_of
 from ..._files.places.web import without_query
-from ..._meta.errors import MetaError, ReadError, WriteError, printable
+from ..._meta.errors import MetaError, ReadError, WriteError, import_extra, printable
 from .disk_sink import DiskSink
 from .sink import Sink
 from .store_sink import StoreSink
@@ -94,7 +94,12 @@ def _in_store(url: str) -> tuple[Sink, str | None]:
         system, path = file_system_of(url)
     except (ReadError, OSError) as error:
         raise WriteError(printable(f"cannot write {url}: {error}")) from error
-    if "local" in system.protocol:
+    # A cache, as in simplecache::gs://, would go on showing a journal that has been replaced.
+    if isinstance(
+        system, import_extra("fsspec.implementations.cached", "remote").CachingFileSystem
+    ):
+        system = system.fs
+    if isinstance(system, import_extra("fsspec.implementations.local", "remote").LocalFileSystem):
         return _on_disk(Path(path))
     path, url = path.rstrip("/"), url.rstrip("/")
     parent, _, name = path.rpartition("/")

@@ -59,12 +59,23 @@ class DiskSink:
             os.fsync(file.fileno())
 
     def put(self, name: str, data: bytes, temporary: str) -> None:
-        self.remove(temporary)
         with self.create(temporary) as stream:
             stream.write(memoryview(data))
         self.copy_mode(name, temporary)
         self._make((self._folder / name).parent)
         self.move(temporary, name)
+
+    def put_new(self, name: str, data: bytes) -> bool:
+        try:
+            with (self._folder / name).open("xb") as file:
+                file.write(data)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            # Room is made only by a save that holds the lock.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self.kind_of(name):
+                raise
+        return True
 
     def can_move(self, temporary: str) -> bool:
         return True
@@ -99,11 +110,11 @@ class DiskSink:
         self._unflushed.clear()
 
     @contextlib.contextmanager
-    def reserve(self, name: str) -> Iterator[None]:
+    def reserve(self, name: str) -> Iterator[bool]:
         if sys.platform == "win32":
-            yield
+            yield False
             return
-        path = self._folder / name
+        path, is_locked = self._folder / name, False
         with path.open("ab") as file:
             try:
                 with _where_supported():
@@ -111,18 +122,16 @@ class DiskSink:
                     # The save that held it until now has removed it, and a third may have begun.
                     if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
                         raise BlockingIOError
+                    is_locked = True
             except (BlockingIOError, FileNotFoundError):
                 raise OSError(
                     errno.EBUSY, "another save is writing it; wait for that, or choose another path"
                 ) from None
             try:
-                yield
+                yield is_locked
             finally:
                 with contextlib.suppress(OSError):  # The file by itself keeps nobody out.
                     path.unlink()
-
-    def lock(self, name: str) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
     def _make(self, folder: Path) -> None:
         for path in (folder, *folder.parents):

@@ -30,6 +30,10 @@ class FileNames:
     def lock(self) -> str:
         return f"{self.journal}.lock"
 
+    @property
+    def reservation(self) -> str:
+        return f"{self.journal}.held"
+
     def weights(self, count: int, token: str | None = None) -> list[str]:
         """With a token, shards have names that no other save gives."""
         if count == 1:

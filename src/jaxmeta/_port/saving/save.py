@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from ..._files.journal import SUFFIX
 from ..._meta.arrays import is_concrete
-from ..._meta.errors import MetaError, printable
+from ..._meta.errors import MetaError, locating, printable
 from ..._meta.shapes import as_int
 from ..._meta.tree import TreeMeta
 from ..._meta.types import PyTree
@@ -122,7 +122,8 @@ def save(
 def _wanted_names(destination: Destination, name: str | None, original: Like) -> FileNames:
     if destination.file_name is None:
         if name is None:
-            name = original.stem or MODEL
+            with locating("the stem of like's files will not do, so pass name="):
+                return FileNames(as_stem(original.stem or MODEL) + SUFFIX)
         return FileNames(as_stem(name) + SUFFIX)
     names = FileNames(destination.file_name)
     if name is not None and as_stem(name) != names.stem:

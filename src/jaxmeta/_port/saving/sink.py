@@ -34,6 +34,9 @@ class Sink(Protocol):
     def put(self, name: str, data: bytes, temporary: str) -> None:
         """Makes or replaces a small file, of which no reader ever sees a part."""
 
+    def put_new(self, name: str, data: bytes) -> bool:
+        """Makes a small file unless there is one. A full disk may leave it empty."""
+
     def can_move(self, temporary: str) -> bool:
         """Whether `move` works. It may be tried on files whose names start with `temporary`."""
 
@@ -54,8 +57,8 @@ class Sink(Protocol):
     def flush(self) -> None:
         """Has the changes of names so far outlast a loss of power."""
 
-    def reserve(self, name: str) -> AbstractContextManager[object]:
-        """Refuses other saves for as long as one takes, if a killed process would let go."""
+    def reserve(self, name: str) -> AbstractContextManager[bool]:
+        """Refuses other saves with the system's lock, which a killed process lets go of.
 
-    def lock(self, name: str) -> AbstractContextManager[object]:
-        """Has other saves wait for a few calls, where `reserve` cannot keep them out."""
+        It gives whether there is such a lock.
+        """

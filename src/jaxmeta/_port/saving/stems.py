@@ -1,7 +1,7 @@
 """The stem of a folder's files, such that the folder's own tool does not open older weights."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ..._files.journal import SUFFIX
@@ -62,10 +62,12 @@ def choose_stem(
             rivals = _rivals_of(stem, sink, present, beside)
             break
     names = FileNames(stem + SUFFIX)
-    is_meant = is_given or names.single in present or names.index in present
+    has_own_files = names.single in present or names.index in present
     for rival in rivals:
-        if _would_hide(rival, stem, keys, is_meant=is_meant):
-            raise _passed_over(rival, stem, sink, rivals)
+        if _would_hide(rival, stem, keys, is_meant=is_given or has_own_files):
+            is_same_model = rival.keys is not None and not rival.keys.isdisjoint(keys)
+            can_replace = is_same_model and len(rivals) == 1 and not has_own_files
+            raise _passed_over(rival, stem, sink, can_replace=can_replace)
     return stem
 
 
@@ -74,7 +76,9 @@ def _rivals_of(stem: str, sink: Sink, present: set[str], beside: Collection[str]
     own = FileNames(stem + SUFFIX)
     rivals = []
     for tool in (_PEFT, _DIFFUSERS, _VLLM, _TRANSFORMERS):
-        if tool.configs and {*present, *beside}.isdisjoint(tool.configs):
+        # `load` takes diffusers' files before any but a model's, with or without a config.
+        is_preferred = tool is _DIFFUSERS and stem != MODEL
+        if tool.configs and {*present, *beside}.isdisjoint(tool.configs) and not is_preferred:
             continue
         if tool.stem == stem:
             continue  # Each takes safetensors before PyTorch's files.
@@ -109,12 +113,12 @@ def _would_hide(rival: _Rival, stem: str, keys: frozenset[str], *, is_meant: boo
     return not is_meant
 
 
-def _passed_over(rival: _Rival, stem: str, sink: Sink, rivals: Sequence[_Rival]) -> MetaError:
-    advice = "remove those weights, or choose another folder"
-    if len(rivals) == 1 and stem not in (ADAPTER, DIFFUSION) and rival.tool is not _VLLM:
-        advice = (
-            f'to replace them pass name="{rival.tool.stem}" and overwrite=True, or else {advice}'
-        )
+def _passed_over(rival: _Rival, stem: str, sink: Sink, *, can_replace: bool) -> MetaError:
+    advice = "choose another folder, or remove those weights"
+    if can_replace:
+        advice = f'pass name="{rival.tool.stem}" and overwrite=True to replace them, or {advice}'
+    elif rival.tool is _PEFT:
+        advice += " and their config"
     return MetaError(
         printable(
             f"{rival.tool.label} would still open {sink.address_of(rival.file)}, "

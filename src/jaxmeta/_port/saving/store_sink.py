@@ -6,9 +6,7 @@ import contextlib
 import errno
 import posixpath
 import re
-import secrets
 import threading
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -19,9 +17,6 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
     from fsspec.spec import AbstractBufferedFile
 
-# A lock that stays the same for this long is a killed save's.
-STALE_LOCK_SECONDS = 10.0
-POLL_SECONDS = 0.1
 _GLOB = re.compile(r"[*?\[]")
 # A store that has no exclusive create looks for the file and then writes it. This keeps at least
 # the threads of one process from coming between the two.
@@ -37,7 +32,6 @@ class StoreSink:
         self._system = system
         self._path = path.rstrip("/")
         self._url = url
-        self._holder = secrets.token_hex(8).encode()
         # The base class's `mv` copies and removes, and takes its paths for patterns.
         base = import_extra("fsspec", "remote").AbstractFileSystem
         self._has_own_move = type(system).mv is not base.mv
@@ -102,6 +96,15 @@ class StoreSink:
                 self._system.pipe_file(self._at(name), data)
                 self.remove(temporary)
 
+    def put_new(self, name: str, data: bytes) -> bool:
+        with _as_os_errors(), _CREATING:
+            self._system.invalidate_cache()
+            try:
+                self._system.pipe_file(self._at(name), data, mode="create")
+            except FileExistsError:
+                return False
+        return True
+
     def can_move(self, temporary: str) -> bool:
         with _as_os_errors():
             self._system.pipe_file(self._at(temporary), b"trial")
@@ -135,38 +138,8 @@ class StoreSink:
     def flush(self) -> None:
         return
 
-    def reserve(self, name: str) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def lock(self, name: str) -> Iterator[None]:
-        self._acquire(name)
-        try:
-            yield
-        finally:
-            # One that stays behind is broken by the next save.
-            with contextlib.suppress(OSError):
-                if self.read(name) == self._holder:
-                    self.remove(name)
-
-    def _acquire(self, name: str) -> None:
-        seen, since = None, time.monotonic()
-        while True:
-            with _as_os_errors(), contextlib.suppress(FileExistsError), _CREATING:
-                self._system.invalidate_cache()
-                self._system.pipe_file(self._at(name), self._holder, mode="create")
-                return
-            holder = self.read(name)
-            if holder == self._holder:
-                return
-            if holder != seen:
-                seen, since = holder, time.monotonic()
-            elif time.monotonic() - since > STALE_LOCK_SECONDS:
-                if holder is None:
-                    raise OSError(errno.EEXIST, "the store refuses to make a file there")
-                self.remove(name)
-                seen, since = None, time.monotonic()
-            time.sleep(POLL_SECONDS)
+    def reserve(self, name: str) -> contextlib.AbstractContextManager[bool]:
+        return contextlib.nullcontext(False)
 
     def _move(self, source: str, target: str) -> None:
         paths = self._at(source), self._at(target)
