@@ -128,6 +128,17 @@ def test_a_value_that_a_cast_would_change_is_refused(values, dtype, cause):
         )
 
 
+@pytest.mark.parametrize("pattern", ["a b -> a b", "a b -> b a"])
+def test_every_tie_rounds_to_bfloat16_as_ml_dtypes_has_it(pattern):
+    high = np.arange(2**16, dtype="uint32").reshape(-1, 256) << 16
+    values = np.concatenate([high + low for low in (0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF)])
+    values = values.view("float32")
+    values[~(abs(values) <= float(jnp.finfo("bfloat16").max))] = 0
+    expected = (values if pattern.endswith("b") else values.T).astype("bfloat16")
+    loaded = jm.load({"w": expected}, {"w": values}, rules=[Rule("w", "w", pattern)], xp=np)
+    assert loaded["w"].tobytes() == expected.tobytes()
+
+
 def test_values_that_fit_are_kept():
     for values, dtype in [
         (np.float32([np.inf, -np.inf, np.nan, 65519]), "float16"),

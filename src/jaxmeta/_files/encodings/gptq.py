@@ -13,7 +13,7 @@ from ..._meta.host import HostArray
 from ..._meta.placement import Box
 from .computed import OpenInputs, OpenTensor
 from .encoding import Decoded, EncodedWeight, Encoding, Naming
-from .packing import integer_codes, look_up
+from .packing import as_float32, integer_codes, look_up
 from .settings import Settings
 from .tiles import FLOAT_DTYPES
 
@@ -70,7 +70,7 @@ class _GptqFormula:
         groups = int(group_of_row.min()), int(group_of_row.max()) + 1
         group_of_row -= groups[0]
         zeros = self._read_zeros(parts["qzeros"], (groups, columns))
-        scales = parts["scales"].read_small((groups, columns)).astype(np.float32)
+        scales = as_float32(parts["scales"].read_small((groups, columns)))
         self._read_codes(parts["qweight"], box, out)
         out -= zeros[group_of_row]
         out *= scales[group_of_row]

@@ -19,6 +19,7 @@ from .computed import Computed, OpenInputs, computed_tensor
 from .lora_config import LoraConfig, lora_config_of
 from .lora_layers import in_by_out_modules
 from .lora_tensors import HEAD, AdapterTensors, base_namer, sort_tensors, unknown_tensor
+from .packing import as_float32
 from .registry import all_namings, find_encoded
 from .weight_norm import Normalizer
 
@@ -202,7 +203,7 @@ def _add_product(scaling: float, inputs: OpenInputs, box: Box, out: HostArray) -
     columns = right.read_small(((0, rank), *box[1:])).astype(np.float32)
     rows *= np.float32(scaling)
     _multiply(rows.reshape(-1, rank), columns.reshape(rank, -1), out.reshape(len(out), -1))
-    np.add(out, inputs["base"].read(box), out=out, dtype=np.float32)
+    out += as_float32(inputs["base"].read(box))
 
 
 def _multiply(left: HostArray, right: HostArray, out: HostArray) -> None:

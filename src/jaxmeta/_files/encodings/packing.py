@@ -71,4 +71,22 @@ def _table(codes: Codes, index_bits: int) -> HostArray:
     shifts = np.arange(0, index_bits, codes.bits)
     each_code = (np.arange(2**index_bits)[:, None] >> shifts) % 2**codes.bits
     numbers: HostArray = np.array(codes.values, np.float32)[each_code]
-    return numbers.view(f"V{4 * len(shifts)}").reshape(-1)
+    nbytes = 4 * len(shifts)
+    return numbers.view(f"u{nbytes}" if nbytes <= 8 else f"V{nbytes}").reshape(-1)
+
+
+def as_float32(values: HostArray) -> HostArray:
+    """NumPy casts floats of 16 bits one at a time, and these ways are about three times as fast."""
+    widened: HostArray
+    if values.dtype == np.float16:
+        widened = _all_float16().take(values.view(np.uint16), mode="wrap")
+    elif values.dtype == as_dtype("bfloat16"):
+        widened = np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    else:
+        widened = values.astype(np.float32)
+    return widened
+
+
+@functools.cache
+def _all_float16() -> HostArray:
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)

@@ -24,6 +24,8 @@ CACHE_LINE_BYTES = 64
 BAND_ROWS = 256
 # Rows that lie a multiple of this apart compete for the same few places in the cache.
 CROWDED_STRIDE_BYTES = 1024
+# This many elements stay in the CPU's cache through several passes.
+ROUNDED_AT_ONCE = 2**16
 # ml_dtypes copies its elements one call at a time, so they go as plain bits.
 _PLAIN_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("V16")}
 
@@ -64,12 +66,29 @@ def transfer(source: HostArray, target: HostArray, rule: Rule, *, is_saving: boo
 
 
 def _copy(source: HostArray, target: HostArray) -> None:
+    """If the dtypes differ, the cast must be a plain one."""
     if source.dtype == target.dtype:
         bits = _PLAIN_BITS[target.itemsize]
         target.view(bits)[...] = source.view(bits)
-        return
-    with np.errstate(invalid="ignore"):
-        target[...] = source
+    elif source.dtype == np.float32 and target.dtype == as_dtype("bfloat16"):
+        _round_to_bfloat16(source.view(np.uint32), target.view(np.uint16))
+    else:
+        with np.errstate(invalid="ignore"):
+            target[...] = source
+
+
+def _round_to_bfloat16(source: HostArray, target: HostArray) -> None:
+    """Rounds the bits of finite floats half to even, as ml_dtypes does, but many at a time."""
+    source, target = np.atleast_1d(source.squeeze()), np.atleast_1d(target.squeeze())
+    step = max(ROUNDED_AT_ONCE * len(source) // source.size, 1)
+    for start in range(0, len(source), step):
+        band = slice(start, start + step)
+        bits = source[band] >> 16
+        bits &= 1
+        bits += source[band]
+        bits += 0x7FFF
+        bits >>= 16
+        target[band] = bits
 
 
 def _run_alike(source: HostArray, target: HostArray) -> bool:
