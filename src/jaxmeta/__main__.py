@@ -197,6 +197,10 @@ def _diff(options: argparse.Namespace) -> tuple[str, int]:
     )
     if stored and stored.unseen:
         _warn(f"the text of strings is not compared, as in {stored.unseen[0]}")
+    if found:
+        for source in (first, second):
+            for note in _notes_on_packing(source):
+                _warn(f"in {source.address}, {note}")
     return in_full(found), DIFFERENT if found else SAME
 
 

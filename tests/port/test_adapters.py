@@ -210,6 +210,35 @@ def test_a_tied_head_keeps_the_original_of_a_saved_embedding(tmp_path):
     assert_close(params["lm_head.weight"], grown)
 
 
+EMBEDDING_FACTORS = {
+    "model.embed_tokens.lora_embedding_A": normal(RANK, 6),
+    "model.embed_tokens.lora_embedding_B": normal(4, RANK),
+}
+
+
+def test_no_message_advises_leaving_out_a_head_that_came_apart(tmp_path):
+    base = write_floats(tmp_path / "base", {"model.embed_tokens.weight": normal(6, 4)})
+    adapter = write_adapter(tmp_path / "adapter", EMBEDDING_FACTORS, task_type="CAUSAL_LM")
+    with pytest.raises(jm.MismatchError, match="lm_head.weight .* its own head") as caught:
+        jm.load(jm.read(base), base, adapter=adapter)
+    assert "leaves it out" not in str(caught.value)
+
+
+@pytest.mark.parametrize("own_head", [{}, {"lm_head.weight": normal(6, 4, seed=1)}])
+@pytest.mark.parametrize("head_factors", [{}, factors("lm_head", 6, 4)])
+def test_a_head_stays_under_its_sources_key(tmp_path, own_head, head_factors):
+    base = write_floats(tmp_path / "base", {"model.embed_tokens.weight": normal(6, 4), **own_head})
+    other = write_floats(tmp_path / "other", {"shared.weight": normal(2, 2)})
+    tensors = {**EMBEDDING_FACTORS, **head_factors}
+    adapter = write_adapter(tmp_path / "adapter", tensors, task_type="CAUSAL_LM")
+    alone = loaded(base, adapter=adapter)
+    together = loaded({"text": base}, adapter=adapter)
+    assert together.keys() == {f"text.{name}" for name in alone}
+    with_other = loaded({"text": base, "other": other}, adapter=adapter)
+    for name, weight in alone.items():
+        assert_close(with_other[f"text.{name}"], weight)
+
+
 PLAIN = factors("h.0")
 REFUSALS = [
     ({**PLAIN, "h.0.lora_E": normal(3)}, {}, "h.0.lora_E' is no tensor of LoRA's"),
@@ -239,6 +268,14 @@ def test_an_adapter_that_cannot_be_followed_is_refused(base, tmp_path, tensors, 
     with pytest.raises(jm.ReadError, match=cause) as caught:
         jm.read(base, adapter=adapter)
     assert str(adapter) in str(caught.value)
+
+
+def test_an_adapter_that_is_given_as_the_source_is_named_as_one(base, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", PLAIN)
+    with pytest.raises(jm.MismatchError, match="pass its path as adapter=") as caught:
+        jm.load(jm.read(base), adapter)
+    assert "leaves it out" not in str(caught.value)
+    assert "init=" not in str(caught.value)
 
 
 def test_an_adapter_needs_its_config(base, tmp_path):

@@ -1,5 +1,6 @@
 """An encoded weight never passes for a plain one, and what cannot be decoded is refused by name."""
 
+import json
 import re
 
 import ml_dtypes
@@ -68,6 +69,44 @@ def test_values_are_not_converted_while_their_scale_goes_unread(scale, dtype, op
     with_scale = {**model, "fc": {scale: jm.TensorMeta((), "float32")}}
     assert jm.load(with_scale, stored, rules=rules)["fc"][scale] == 0.5
     assert jm.load({"fc": {"weight": FP8}}, stored, subset=True)["fc"]["weight"].dtype == FP8.dtype
+
+
+def test_a_shard_is_not_converted_while_its_scale_lies_in_another(tmp_path):
+    weights = write_model(tmp_path, "fp8 blocks", layers=1, max_file_bytes=1)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    shard = tmp_path / index["weight_map"]["h.0.weight"]
+    model = {"h.0.weight": weights["h.0.weight"]}
+    for metas, source in ((model, shard), ({"text": model}, {"text": shard})):
+        with pytest.raises(jm.MismatchError, match="says fp8, .* no scale for .*decode=True"):
+            jm.load(metas, source, subset=True)
+    assert_same_bits(jm.load(model, tmp_path, subset=True, decode=True), model)
+
+    assert jm.load(jm.read(shard), shard)["h"][0]["weight"].dtype == FP8.dtype
+    as_stored = jm.load(model, shard, decode=False)
+    (tmp_path / "config.json").write_text("{}")
+    assert_same_bits(jm.load(model, shard), as_stored)
+
+
+def test_a_model_may_take_a_scale_of_an_unknown_name(tmp_path):
+    jm.save({"fc.weight": FP8, "fc.scaler": np.float32(2)}, tmp_path)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "new"}}')
+    model = {"weight": jm.TensorMeta((2, 2), "float32")}
+    with pytest.raises(jm.MismatchError, match="says new, .* no scale for fc.weight"):
+        jm.load({"fc": model}, tmp_path, subset=True)
+    model["scaler"] = jm.TensorMeta((), "float32")
+    assert jm.load({"fc": model}, tmp_path)["fc"]["scaler"] == 2
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])
+def test_check_warns_that_a_cast_applies_no_scale(dtype):
+    with pytest.raises(jm.MismatchError, match="unless it is quantized"):
+        jm.check(jm.TensorMeta((2,), "bfloat16"), np.ones(2, jm.as_dtype(dtype)))
+
+
+def test_the_command_line_names_decode_where_packed_words_differ(tmp_path, capsys):
+    jm.save(write_model(tmp_path / "packed", "gptq 4"), tmp_path / "plain")
+    assert main(["diff", str(tmp_path / "plain"), str(tmp_path / "packed")]) == 1
+    assert re.search("packed, 2 of the weights .*GPTQ.*--decode", capsys.readouterr().err)
 
 
 def test_a_zero_point_must_be_read_too(tmp_path):
@@ -146,6 +185,7 @@ def no_config(_, config):
         ("gptq 4", tensor("weight", lambda _: np.ones(2)), "both plainly and encoded"),
         ("gptq 4", setting(quant_method="awq"), "has the shape"),
         ("awq", setting(quant_method="gptq"), "stored as AWQ .* gptq, does not explain"),
+        ("awq", tensor("act.scales", lambda _: np.ones(2)), "act.scales' divides an activation"),
         ("awq", setting(version="gemv"), "version = 'gemv'"),
         ("awq", setting(rotation="hadamard"), "rotation = 'hadamard'"),
         ("compressed int4", setting(format="marlin-24"), "format = 'marlin-24'"),

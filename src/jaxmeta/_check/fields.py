@@ -33,6 +33,8 @@ def differences(
     expected_leaf, found_leaf = leaves
     if expected.dtype is not None and expected.dtype is not found.dtype:
         advice = _cast_advice(expected.dtype, found.dtype, found_leaf)
+        if advice and _may_be_quantized(found.dtype, expected.dtype):
+            advice = f"unless it is quantized and has a scale, {advice}"
         yield FieldDifference("dtype", expected.dtype, found.dtype, advice)
 
     if strict and expected.weak_type != found.weak_type:
@@ -122,6 +124,13 @@ def _cast_advice(expected: DType, found: DType | None, leaf: object) -> str:
         # NumPy has no cast between some of ml_dtypes' types.
         return astype if np.can_cast(found, expected, "unsafe") else ""
     return ""
+
+
+def _may_be_quantized(found: DType | None, expected: DType) -> bool:
+    """Whether these are the dtypes of a weight's quantized values, and of the weight."""
+    if found is None or traits(expected).kind != "float" or traits(expected).bits not in (16, 32):
+        return False
+    return traits(found).name.startswith(("float8", "float4", "int8", "int4"))
 
 
 class _QuantScheme(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from .._meta.errors import printable
 from .._meta.value import altered
 from .encodings import ggml, lora
-from .encodings.decoding import decode_source
+from .encodings.decoding import decode_source, with_unscaled_noted
 from .shards import merge_shards
 from .source import Source
 
@@ -15,14 +15,18 @@ ALONE = None
 
 
 def derive(
-    sources: Mapping[str | None, Source], adapters: Sequence[Source], *, decode: bool
+    sources: Mapping[str | None, Source], adapters: Sequence[Source], *, decode: bool | None
 ) -> Source:
     """Decodes each source, mounts it under its key, and merges the adapters. No weight is read."""
     plain = {}
     for key, source in sources.items():
         # GGUF files say themselves what is quantized, and are always shown as their weights.
         source = ggml.decode(source)
-        plain[key] = decode_source(source) if decode else source
+        if decode:
+            source = decode_source(source)
+        elif decode is None:
+            source = with_unscaled_noted(source)
+        plain[key] = source
     derived = plain[ALONE] if ALONE in plain else _mounted(plain)
     for adapter in adapters:
         derived = lora.merge(derived, adapter)
@@ -33,6 +37,7 @@ def _mounted(sources: Mapping[str | None, Source]) -> Source:
     """One source, in which the tensor `w` of the source `text` is `text.w`."""
     tensors = {}
     out_of_reach = {}
+    unscaled = {}
     for prefix, source in sources.items():
         renamed = []
         for tensor in source.tensors:
@@ -40,9 +45,12 @@ def _mounted(sources: Mapping[str | None, Source]) -> Source:
             renamed.append(tensor._replace(key=key, meta=altered(tensor.meta, name=key)))
             if tensor.key in source.out_of_reach:
                 out_of_reach[key] = source.out_of_reach[tensor.key]
+            if tensor.key in source.unscaled:
+                unscaled[key] = source.unscaled[tensor.key]
         tensors[f"the source {prefix!r}"] = renamed
     address = ", ".join(str(source.address) for source in sources.values())
-    return Source(list(merge_shards(tensors).values()), None, out_of_reach, address)
+    merged = list(merge_shards(tensors).values())
+    return Source(merged, None, out_of_reach, address, unscaled=unscaled)
 
 
 def warn_of_unused_adapters(sources: Mapping[str | None, Source]) -> None:

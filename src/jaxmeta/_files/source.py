@@ -88,6 +88,9 @@ class Source:
         read_beside: Gives the bytes of a small file beside the weights, such as `config.json`, or
             `None` if there is no such file. An encoding takes its settings from there.
         has_adapter_beside: Whether its folder also holds an adapter, which it does not include.
+        unscaled: The `quant_method` of each weight that is quantized and has no scale among
+            `tensors`, as in one shard of several.
+        untied_head: The key of a head that was the embedding until an adapter changed one of them.
     """
 
     tensors: Sequence[StoredTensor]
@@ -96,6 +99,8 @@ class Source:
     address: str | None = None
     read_beside: Callable[[str], bytes | None] = _no_file
     has_adapter_beside: bool = False
+    unscaled: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    untied_head: str | None = None
 
     @classmethod
     def described(cls, structure: TreeMeta | GraphMeta) -> "Source":

@@ -136,7 +136,7 @@ def load(
         opened = _open(source)
         if adapter is None:
             warn_of_unused_adapters(opened)
-        derived = derive(opened, open_adapters(adapter), decode=bool(decode))
+        derived = derive(opened, open_adapters(adapter), decode=decode)
         model = model.with_stored_numbers(derived)
         matched = _match(model, derived, parsed, allowed)
         fresh = plan_fresh(init, model, matched, may_cast=cast)

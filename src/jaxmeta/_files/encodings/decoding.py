@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Iterable, Sequence
 
-from ..._meta.dtypes import DType
+from ..._meta.dtypes import DType, traits
 from ..._meta.errors import MetaError, ReadError
 from ..._meta.tensor import TensorMeta
 from ..errors import reading
@@ -25,10 +25,12 @@ from .model_config import (
 from .registry import all_namings, encodings_for, find_encoded
 from .settings import Settings
 
-_PACKED_NAME = re.compile(r"(qweight|weight_packed|_blocks)\Z")
-_WEIGHT_NAME = re.compile(r"(weight|_proj)\Z")
+_PACKED_ENDINGS = ("qweight", "weight_packed", "_blocks")
+_WEIGHT_ENDINGS = ("weight", "_proj")
 # What a quantized cache of keys and values adds to an attention layer.
 _CACHE_NAME = re.compile(r"[./](q|k|v|kv)_(scale|zero_point)\Z")
+# What AWQ adds to a GELU, as in Falcon's `mlp.act.scales`.
+_AWQ_DIVISOR_NAME = re.compile(r"[./]scales\Z")
 _FACTOR_NAME = re.compile(r"(?P<module>.*[./])?[^./]*(scale|zero)[^./]*", re.DOTALL)
 
 
@@ -56,6 +58,20 @@ def decode_source(source: Source) -> Source:
     return dataclasses.replace(
         source, tensors=[*rest, *decoded], structure=None, out_of_reach=out_of_reach
     )
+
+
+def with_unscaled_noted(source: Source) -> Source:
+    """Only the config tells a quantized weight whose scale is in another shard from a plain one."""
+    keys = {tensor.key for tensor in source.tensors if _is_packed(tensor)}
+    if not keys:
+        return source
+    for weight in find_encoded(source.tensors, all_namings()):
+        keys.discard(weight.values.key)
+    # Tensors that are taken as they are stored need no config, so a bad one is no error.
+    with contextlib.suppress(MetaError):
+        if keys and (quantization := quantization_in(model_config(source))):
+            return dataclasses.replace(source, unscaled=dict.fromkeys(keys, quantization.method))
+    return source
 
 
 def format_label(source: Source, weights: Iterable[EncodedWeight]) -> str:
@@ -129,7 +145,7 @@ def _require_nothing_encoded(
         if quantization is None:
             raise ReadError(
                 f"{stored_as}, and decoding it needs the quantization_config "
-                "of a config.json beside the weights"
+                "of a config.json beside the weights; give the path of a folder that has both"
             )
         raise ReadError(
             f"{stored_as} with {weight.factors[0].key!r}, "
@@ -144,6 +160,11 @@ def _require_nothing_encoded(
                 f"{tensor.key!r} is {tensor.meta.dtype}, and lacks the scale that "
                 f"{quantization.method} gives a quantized weight"
             )
+        if quantization.method == "awq" and _AWQ_DIVISOR_NAME.search(tensor.key):
+            raise ReadError(
+                f"{tensor.key!r} divides an activation as the model runs, and the next layer's "
+                "weight is wrong without it; jaxmeta does not decode AWQ's scaled activations"
+            )
         factor = _FACTOR_NAME.fullmatch(tensor.key)
         if factor and (factor["module"] or "") in modules:
             raise ReadError(
@@ -153,10 +174,11 @@ def _require_nothing_encoded(
 
 
 def _is_packed(tensor: StoredTensor) -> bool:
-    if _PACKED_NAME.search(tensor.key):
+    if tensor.key.endswith(_PACKED_ENDINGS):
         return True
-    is_narrow = str(tensor.meta.dtype).startswith(("float8", "float4", "int8", "uint"))
-    return is_narrow and bool(_WEIGHT_NAME.search(tensor.key))
+    if not tensor.key.endswith(_WEIGHT_ENDINGS) or tensor.meta.dtype is None:
+        return False
+    return traits(tensor.meta.dtype).name.startswith(("float8", "float4", "int8", "uint"))
 
 
 def _require_distinct(tensors: Iterable[StoredTensor]) -> None:

@@ -39,8 +39,12 @@ def merge(base: Source, adapter: Source) -> Source:
         encoded = {}
         for weight in find_encoded(base.tensors, all_namings()):
             encoded[weight.key.replace("/", ".")] = weight.naming.label
+        for key, method in base.unscaled.items():
+            encoded[key.replace("/", ".")] = method
         base_name = base_namer(own, tensors.keys() | encoded.keys())
 
+        head = base_name(_HEAD_WEIGHT)
+        had_head = head in tensors
         _put_whole_tensors(tensors, own, config, base_name, encoded)
         in_by_out = in_by_out_modules(own, tensors, config)
         for module, factors in own.factors.items():
@@ -53,7 +57,10 @@ def merge(base: Source, adapter: Source) -> Source:
                 tensors[name] = _merged(
                     tensors[name], module, factors, config, origin, is_in_by_out=is_in_by_out
                 )
-    return dataclasses.replace(base, tensors=list(tensors.values()), structure=None)
+    untied_head = head if head in tensors and not had_head else base.untied_head
+    return dataclasses.replace(
+        base, tensors=list(tensors.values()), structure=None, untied_head=untied_head
+    )
 
 
 def _renamed(tensor: StoredTensor, key: str) -> StoredTensor:
@@ -71,27 +78,30 @@ def _put_whole_tensors(
     changed = {base_name(f"{module}.weight") for module in own.factors}
     changed.update(map(base_name, own.copies))
     originals = {base_name(name): tensor for name, tensor in own.originals.items()}
-    embedding = _tied_embedding(tensors.keys() | encoded.keys())
+    head = base_name(_HEAD_WEIGHT)
+    embedding = _tied_embedding(tensors.keys() | encoded.keys(), head)
     touched = changed | originals.keys()
-    if embedding and _HEAD_WEIGHT in touched:
+    if embedding and head in touched:
         touched.add(embedding)
     for name in sorted(touched & encoded.keys()):
         raise ReadError(
             f"it changes {name!r}, which the base stores as {encoded[name]}; pass decode=True"
         )
 
-    _replace_originals(tensors, originals, embedding, changed)
-    comes_apart = _HEAD_WEIGHT in changed or (config.predicts_tokens and embedding in changed)
+    _replace_originals(tensors, originals, head, embedding, changed)
+    comes_apart = head in changed or (config.predicts_tokens and embedding in changed)
     if embedding and comes_apart:
-        tensors.setdefault(_HEAD_WEIGHT, _renamed(tensors[embedding], _HEAD_WEIGHT))
+        tensors.setdefault(head, _renamed(tensors[embedding], head))
     for name, tensor in own.copies.items():
         _replace(tensors, base_name(name), tensor)
 
 
-def _tied_embedding(names: Collection[str]) -> str | None:
+def _tied_embedding(names: Collection[str], head: str) -> str | None:
     """A head that is tied to the embedding is not stored. If one of them changes, it must be."""
-    embeddings = [name for name in names if name.endswith(_EMBEDDINGS)]
-    if _HEAD_WEIGHT in names or len(embeddings) != 1:
+    # Among several sources, only the adapted one's embedding counts.
+    source = head.removesuffix(_HEAD_WEIGHT)
+    embeddings = [name for name in names if name.startswith(source) and name.endswith(_EMBEDDINGS)]
+    if head in names or len(embeddings) != 1:
         return None
     return embeddings[0]
 
@@ -99,11 +109,12 @@ def _tied_embedding(names: Collection[str]) -> str | None:
 def _replace_originals(
     tensors: dict[str, StoredTensor],
     originals: Mapping[str, StoredTensor],
+    head: str,
     tied_embedding: str | None,
     changed: Container[str],
 ) -> None:
     for name, tensor in originals.items():
-        if tied_embedding and name == _HEAD_WEIGHT:
+        if tied_embedding and name == head:
             # Of two tied layers, peft may save only the one that it adapted.
             if tied_embedding not in originals:
                 _replace(tensors, tied_embedding, tensor)

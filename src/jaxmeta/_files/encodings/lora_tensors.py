@@ -37,6 +37,11 @@ class AdapterTensors(NamedTuple):
     copies: dict[str, StoredTensor]
 
 
+def is_factor(key: str) -> bool:
+    """Whether a tensor is named as peft saves one of LoRA's own."""
+    return key.startswith(_PREFIX) and key.endswith(tuple(_ROLES))
+
+
 def unknown_tensor(tensor: StoredTensor) -> ReadError:
     return ReadError(f"{tensor.key!r} is no tensor of LoRA's or DoRA's, and the base has none such")
 
