@@ -127,6 +127,17 @@ def test_weight_norms_v_is_not_taken_for_the_weight(tmp_path, format):
     assert jm.load(weights, tmp_path, decode=False, **options)["h.0.weight"].max() == 8
 
 
+@pytest.mark.parametrize("name", ["weight", "weight_hh_l0", "in_proj_weight"])
+def test_weight_norm_may_parametrize_a_weight_of_any_name(name):
+    parts = {"original0": np.float32([[10]]), "original1": np.float32([[3, 4]])}
+    stored = {"layer": {"parametrizations": {name: parts}}}
+    model = {"layer": {name: jm.TensorMeta((1, 2), "float32")}}
+    assert jm.load(model, stored, decode=True)["layer"][name].tolist() == [[6, 8]]
+    rules = [jm.Rule("layer.parametrizations.{w}.original1", "layer/{w}")]
+    with pytest.raises(jm.MismatchError, match="would be wrong without .*original0"):
+        jm.load(model, stored, rules=rules, subset=True)
+
+
 def test_saving_like_a_quantized_checkpoint_advises_what_works(tmp_path):
     weights = write_model(tmp_path / "base", "fp8 blocks")
     with pytest.raises(jm.MismatchError, match="read like with decode=True") as caught:

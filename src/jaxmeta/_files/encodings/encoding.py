@@ -39,6 +39,7 @@ class Naming:
         corrections: Tensors that may be there, and then change the weight, such as zero points.
         others: Tensors that may be there, and that the decoded weight makes needless.
         weight: The decoded weight.
+        plain_prefix: Gives the decoded weight's prefix, if that is not the stored tensors'.
         fits: Whether tensors with these names have the shapes of this format.
         is_quantized: False if the values are floats that pass for the weight even without a cast.
     """
@@ -50,6 +51,7 @@ class Naming:
     corrections: tuple[str, ...] = ()
     others: tuple[str, ...] = ()
     weight: str = "weight"
+    plain_prefix: Callable[[str], str] = str
     fits: Callable[["EncodedWeight"], bool] = _always
     is_quantized: bool = True
 
@@ -64,7 +66,7 @@ class EncodedWeight:
 
     @property
     def key(self) -> str:
-        return self.prefix + self.naming.weight
+        return self.naming.plain_prefix(self.prefix) + self.naming.weight
 
     @property
     def module(self) -> str:

@@ -1,6 +1,7 @@
 """PyTorch's weight norm: g × v / ‖v‖, with the norm over the dims that `g` does not have."""
 
 import math
+import re
 import threading
 
 import numpy as np
@@ -14,6 +15,8 @@ from .tiles import FLOAT_DTYPES
 
 # Where a norm needs more than the box that is asked for, this many elements are read at once.
 _ELEMENTS_AT_ONCE = 2**20
+# The newer spelling keeps the parts of `gru.weight_hh` under `gru.parametrizations.weight_hh`.
+_WRAPPER_KEY = re.compile(r"\bparametrizations[./](?=[^./]+\Z)")
 
 
 class Normalizer:
@@ -76,7 +79,7 @@ def _axes_of_g(weight: EncodedWeight) -> list[int]:
 def _fits(weight: EncodedWeight) -> bool:
     """Other tensors end in `_g` and `_v` too, such as RWKV's `time_mix_g` and `time_mix_v`."""
     naming = weight.naming
-    if not naming.weight and "weight" not in weight.module.rpartition(".")[2]:
+    if "weight" not in weight.module.rpartition(".")[2]:
         return False
     g, v = weight.shape(naming.scale), weight.shape(naming.values)
     axes = _axes_of_g(weight)
@@ -91,15 +94,21 @@ def _decode(weight: EncodedWeight, _: Settings) -> Decoded:
     return Decoded(weight.shape(naming.values), Normalizer(naming.values, naming.scale, axis))
 
 
-def _naming(v: str, g: str, weight: str) -> Naming:
-    return Naming("weight norm", v, FLOAT_DTYPES, g, weight=weight, fits=_fits, is_quantized=False)
+def _unwrapped(prefix: str) -> str:
+    return _WRAPPER_KEY.sub("", prefix)
 
 
-ENCODING = Encoding(
-    None,
-    (
-        _naming("parametrizations.weight.original1", "parametrizations.weight.original0", "weight"),
-        _naming("_v", "_g", ""),
-    ),
-    _decode,
-)
+def _naming(v: str, g: str) -> Naming:
+    return Naming(
+        "weight norm",
+        v,
+        FLOAT_DTYPES,
+        g,
+        weight="",
+        plain_prefix=_unwrapped,
+        fits=_fits,
+        is_quantized=False,
+    )
+
+
+ENCODING = Encoding(None, (_naming(".original1", ".original0"), _naming("_v", "_g")), _decode)
