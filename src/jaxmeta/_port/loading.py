@@ -147,7 +147,7 @@ def load(
         opened = _open(source)
         if adapter is None:
             warn_of_unused_adapters(opened)
-        derived = derive(opened, open_adapters(adapter), decode=bool(decode))
+        derived = derive(opened, open_adapters(adapter), decode=decode)
         model, matched = match_tree(model, derived, parsed, allowed)
         _require_loadable(matched, derived)
         fresh = plan_fresh(init, model, matched, may_cast=cast)
