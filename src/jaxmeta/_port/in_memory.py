@@ -77,9 +77,18 @@ def shards_of(array: Shaped | complex) -> dict[Box, Callable[[], HostArray]]:
     if array.sharding.num_devices == 1 and array.is_fully_addressable:
         return {box_of((), shape): functools.partial(to_host, array)}
     shards: dict[Box, Callable[[], HostArray]] = {}
+    boxes = _boxes_by_device(array.sharding, array.shape, shape)
     for shard in array.addressable_shards:
-        shards[box_of(shard.index, shape)] = functools.partial(to_host, shard.data)
+        shards[boxes[shard.device]] = functools.partial(to_host, shard.data)
     return shards
+
+
+@functools.lru_cache(maxsize=1024)
+def _boxes_by_device(
+    sharding: jax.sharding.Sharding, shape: tuple[int, ...], host_shape: tuple[int, ...]
+) -> dict[jax.Device, Box]:
+    indices = sharding.addressable_devices_indices_map(shape)
+    return {device: box_of(index, host_shape) for device, index in indices.items()}
 
 
 def _view_of(shard: jax.Array) -> HostArray:

@@ -33,7 +33,11 @@ def collect_parts(
             if part.sender != writer:
                 lengths[part.sender, writer] += part.nbytes
         from_here = {key: part for key, part in needs.items() if part.sender == own}
-        fetched = threads.map(fetch, from_here.items())
+        if all(plan.arrays[position].is_on_cpu for position, _ in from_here):
+            # These are only viewed, and threads would wait for each other to run Python.
+            fetched = list(map(fetch, from_here.items()))
+        else:
+            fetched = threads.map(fetch, from_here.items())
         if writer == own:
             values.update(zip(from_here, fetched, strict=True))
         elif fetched:

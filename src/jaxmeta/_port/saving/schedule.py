@@ -24,7 +24,7 @@ from .layout import FileLayout
 from .plan import SavePlan
 
 # A writer holds this much of the model at once, and a process as much for all other writers.
-MAX_WAVE_BYTES = 2**28
+MAX_WAVE_BYTES = 2**26
 
 # A shard: its tensor's position in the model, and its box.
 ShardKey: TypeAlias = tuple[int, Box]
@@ -136,7 +136,8 @@ class _GrowingWave:
             before = grown.get(key) or self.needs.get(key)
             if before is None:
                 before = ShardPart(box, 0, self._sender_of(key))
-            box = cutting.hull_of([before.box, box])
+            else:
+                box = cutting.hull_of([before.box, box])
             grown[key] = ShardPart(box, volume(box) * copy.model_box.dtype.itemsize, before.sender)
             bytes_by_sender[before.sender] += grown[key].nbytes - before.nbytes
         if self.jobs and self._is_too_much(bytes_by_sender):

@@ -31,6 +31,7 @@ class ShardedArray:
         self._array = array
         self._own_shards = shards_of(array)
         self.is_whole_here = not is_concrete(array) or array.is_fully_addressable
+        self.is_on_cpu = is_concrete(array) and platform_of(array.sharding) == "cpu"
         self.holders: Mapping[Box, Holders]
         if is_concrete(array) and not self.is_whole_here:
             self.holders = _holders_of(array.sharding, array.shape, static(on_host.shape))
@@ -48,9 +49,12 @@ class ShardedArray:
     def fetch(self, shard: Box, part: Box) -> HostArray:
         """A part of one of this process's shards. Only that part leaves an accelerator."""
         array = self._array
-        if part != shard and is_concrete(array) and _is_sliced_in_place(array):
+        if part == shard:
+            return self._own_shards[shard]()
+        # A CPU's shard is viewed whole at no cost.
+        if is_concrete(array) and not self.is_on_cpu and _can_be_sliced(array):
             return _slice_on_device(array, shard, part)
-        if part != shard and (isinstance(array, np.ndarray) or is_torch(array)):
+        if isinstance(array, np.ndarray) or is_torch(array):
             return fetch(array[index_within(part, shard)])
         return self._own_shards[shard]()[index_within(part, shard)]
 
@@ -66,13 +70,9 @@ def _holders_of(
     return {box: tuple(sorted(processes[box])) for box in sorted(processes)}
 
 
-def _is_sliced_in_place(array: jax.Array) -> bool:
-    """A CPU's shard is viewed whole at no cost. JAX cannot slice in a host's memory."""
-    return (
-        platform_of(array.sharding) != "cpu"
-        and not is_offloaded(array.sharding)
-        and traits(array.dtype).kind != "key"
-    )
+def _can_be_sliced(array: jax.Array) -> bool:
+    """JAX cannot slice in a host's memory, and a key has one dim more on the host."""
+    return not is_offloaded(array.sharding) and traits(array.dtype).kind != "key"
 
 
 def _slice_on_device(array: jax.Array, shard: Box, part: Box) -> HostArray:
