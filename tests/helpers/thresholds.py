@@ -22,7 +22,6 @@ SHRUNK = {
     "_port.moving.converting.CACHE_LINE_BYTES": [1, 8],
     "_port.moving.converting.CROWDED_STRIDE_BYTES": [1, 8],
     "_port.moving.converting.LEAST_PLANNED_ELEMENTS": [0, 1],
-    "_port.moving.converting.ROUNDED_AT_ONCE": [1, 20],
     "_port.moving.converting.SHORTEST_LOOP": [1, 3],
     "_port.moving.cutting.LEAST_DIRECT_BYTES": [1],
     "_port.moving.cutting.LEAST_GAP_BYTES": [1, 12],

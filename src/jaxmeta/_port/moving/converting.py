@@ -24,8 +24,6 @@ CACHE_LINE_BYTES = 64
 BAND_ROWS = 256
 # Rows that lie a multiple of this apart compete for the same few places in the cache.
 CROWDED_STRIDE_BYTES = 1024
-# This many elements stay in the CPU's cache through several passes.
-ROUNDED_AT_ONCE = 2**16
 # ml_dtypes copies its elements one call at a time, so they go as plain bits.
 _PLAIN_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("V16")}
 
@@ -79,16 +77,12 @@ def _copy(source: HostArray, target: HostArray) -> None:
 
 def _round_to_bfloat16(source: HostArray, target: HostArray) -> None:
     """Rounds the bits of finite floats half to even, as ml_dtypes does, but many at a time."""
-    source, target = np.atleast_1d(source.squeeze()), np.atleast_1d(target.squeeze())
-    step = max(ROUNDED_AT_ONCE * len(source) // source.size, 1)
-    for start in range(0, len(source), step):
-        band = slice(start, start + step)
-        bits = source[band] >> 16
-        bits &= 1
-        bits += source[band]
-        bits += 0x7FFF
-        bits >>= 16
-        target[band] = bits
+    bits = source >> 16
+    bits &= 1
+    bits += source
+    bits += 0x7FFF
+    bits >>= 16
+    target[...] = bits
 
 
 def _run_alike(source: HostArray, target: HostArray) -> bool:
