@@ -1,6 +1,9 @@
 import itertools
 import json
 import os
+import signal
+import threading
+import time
 import tracemalloc
 
 import jax
@@ -14,7 +17,7 @@ from safetensors.numpy import load_file
 
 import jaxmeta as jm
 from jaxmeta import Rule, TensorMeta
-from jaxmeta._port.saving import shards
+from jaxmeta._port.saving import shards, writer
 
 W = np.arange(48, dtype=np.float32).reshape(8, 6)
 THREE = {name: W + index for index, name in enumerate("abc")}
@@ -319,3 +322,26 @@ def test_the_rule_that_left_a_tensor_out_saves_what_was_loaded(tmp_path):
     assert list(jm.read(tmp_path)) == ["a"]
     with pytest.raises(jm.MismatchError, match="matches no path"):
         jm.save(loaded, tmp_path / "other", rules=[jm.Rule(None, "c")])
+
+
+def test_an_interrupt_leaves_no_thread_waiting_for_its_turn(tmp_path, monkeypatch):
+    arrays = {f"w{number}": W for number in range(40)}
+    jm.save(THREE, tmp_path)
+    move, main, once = writer.Writer.move, threading.main_thread(), threading.Lock()
+
+    def interrupted(self, numbered_job, scratch):
+        is_due = threading.current_thread() is main or numbered_job[0] == 30
+        if is_due and once.acquire(blocking=False):
+            time.sleep(0.05)  # The other threads take later jobs meanwhile.
+            signal.pthread_kill(main.ident, signal.SIGUSR1)
+        return move(self, numbered_job, scratch)
+
+    monkeypatch.setattr(writer.Writer, "move", interrupted)
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            jm.save(arrays, tmp_path, overwrite=True)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert names_in(tmp_path) == ["model.safetensors"]
+    assert list(jm.read(tmp_path)) == list(THREE)

@@ -32,8 +32,9 @@ class Threads:
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """The results in order. After a failure, the calls that have not started are dropped.
 
-        Each thread, this one included, takes the next item when it is free. A future for each item
-        would cost more than moving a small tensor does.
+        Each thread takes the next item when it is free. A future for each item would cost more than
+        moving a small tensor does. This thread only waits: Ctrl-C could stop it at any point of a
+        call, and leave the others waiting for that call to end.
         """
         remaining = enumerate(items)
         results: dict[int, R] = {}
@@ -52,10 +53,12 @@ class Threads:
                 failed.set()
                 raise
 
-        others = [self._pool.submit(work) for _ in range(self._count - 1)]
-        work()
-        for other in others:
-            other.result()
+        try:
+            for worker in [self._pool.submit(work) for _ in range(self._count)]:
+                worker.result()
+        except BaseException:
+            failed.set()
+            raise
         return [results[index] for index in range(len(results))]
 
 
