@@ -331,3 +331,27 @@ def test_a_tied_head_that_is_left_out_does_not_go_stale(tmp_path, config, head, 
     jm.save({"e": -TABLE[:4].T}, tmp_path / "new", rules=rules, like=base)
     expected = np.r_[-TABLE[:4], TABLE[4:]] if follows else old
     np.testing.assert_array_equal(tensors_in(tmp_path / "new")[head], expected)
+
+
+def test_tables_that_only_start_alike_are_not_tied(tmp_path, monkeypatch):
+    """Two towers that were tuned from one model still agree on the tokens that are never used."""
+    monkeypatch.setattr(cutting, "MAX_BOX_BYTES", 64)
+    question = np.arange(160, dtype="float32").reshape(40, 4)
+    passage = np.r_[question[:-1], -question[-1:]]
+    stored = {
+        "question.word_embeddings.weight": question,
+        "passage.word_embeddings.weight": passage,
+    }
+    rules = [Rule("question.word_embeddings.weight", "e"), Rule("passage.*", None)]
+    jm.save({"e": question + 1}, tmp_path / "new", rules=rules, like=write(tmp_path / "a", stored))
+    saved = tensors_in(tmp_path / "new")
+    np.testing.assert_array_equal(saved["passage.word_embeddings.weight"], passage)
+
+
+def test_a_revision_keeps_the_metadata_that_says_how_to_use_its_tensors(tmp_path):
+    base, new = tmp_path / "base.safetensors", tmp_path / "new.safetensors"
+    settings = {"format": "mlx", "lora_adapter_metadata": '{"lora_alpha": 8}'}
+    save_file({"w": TABLE}, base, {**settings, "sshs_model_hash": "of the old weights"})
+    for given in ({}, {"format": "flax", "run": "second"}):
+        jm.save({"w": -TABLE}, new, like=base, metadata=given, overwrite=True)
+        assert jm.read(new, metadata=True)[1] == settings | given

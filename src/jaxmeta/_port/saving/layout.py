@@ -44,8 +44,8 @@ class HeaderText(NamedTuple):
     flags: Mapping[str, bool]
 
 
-def as_metadata(metadata: object) -> dict[str, str]:
-    checked = dict([FORMAT_ENTRY])
+def as_metadata(metadata: object, inherited: Mapping[str, str]) -> dict[str, str]:
+    checked = dict([FORMAT_ENTRY, *inherited.items()])
     if metadata is None:
         return checked
     wrong_type = TypeError(f"metadata is a dict of str to str, found {metadata!r}")

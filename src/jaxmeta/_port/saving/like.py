@@ -15,6 +15,9 @@ from ..in_memory import open_arrays
 from ..matching.dtypes import as_stored
 from .in_floats import files_in_floats, keys_to_transpose, source_in_floats
 
+# What tools need of a header to use its tensors: their layout, and a diffusers LoRA's scale.
+_KEPT_METADATA = ("format", "lora_adapter_metadata")
+
 
 @dataclasses.dataclass(frozen=True)
 class Like:
@@ -27,6 +30,7 @@ class Like:
         too_large: The files that belong beside the weights, and are past the limit.
         transposed_keys: The tensors that are written with their last two dims exchanged.
         allows_unscaled: Whether an encoded weight's values may be written without its scale.
+        metadata: The entries of its header that hold for the new weights too.
     """
 
     source: Source | None = None
@@ -35,6 +39,7 @@ class Like:
     too_large: tuple[str, ...] = ()
     transposed_keys: frozenset[str] = frozenset()
     allows_unscaled: bool = False
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def original(self) -> Source | None:
@@ -72,4 +77,6 @@ def _open_original(path: PathLike, decode: bool | None) -> Like:
         transposed_keys = keys_to_transpose(stored)
     tensors = [tensor._replace(meta=as_stored(tensor.meta)) for tensor in source.tensors]
     source = dataclasses.replace(source, tensors=tensors)
-    return Like(source, stem, beside, tuple(files.too_large), transposed_keys, decode is False)
+    metadata = {key: stored.metadata[key] for key in _KEPT_METADATA if key in stored.metadata}
+    too_large = tuple(files.too_large)
+    return Like(source, stem, beside, too_large, transposed_keys, decode is False, metadata)

@@ -100,7 +100,7 @@ def save(
             warnings.warn(printable(message), stacklevel=2)
         if destination.is_one_file or names.stem == ADAPTER:
             limit = math.inf
-        parsed, header_text = parsed_rules(rules), as_metadata(metadata)
+        parsed, header_text = parsed_rules(rules), as_metadata(metadata, original.metadata)
         plan = plan_save(tree, parsed, original, limit, header_text)
         single = names.single
         if team.is_leader:

@@ -12,17 +12,15 @@ import numpy as np
 
 from ..._files.encodings.model_config import model_config
 from ..._files.source import Source, StoredTensor
-from ..._meta.host import HostArray
-from ..._meta.placement import shape_of
+from ..._meta.placement import box_of, shape_of
 from ..._meta.shapes import static
 from ..matching.match import Match, RuleUse
+from ..moving import cutting
 
 _HEADS = "lm_head|decoder|proj_out|embed_out|output_projection|vocab_projector|predictions"
 _EMBEDDINGS = r"embed\w*|\w*embeddings?|wte|shared"
 _MAY_BE_TIED = re.compile(rf"(?:\A|[./])(?:{_HEADS}|{_EMBEDDINGS})(?:[./](?:weight|bias))?\Z")
 _LM_HEAD = re.compile(r"(?:\A|[./])lm_head(?:[./]weight)?\Z")
-# The first row alone would not do, since that of a padding token is often zeros.
-_ROWS_COMPARED = 16
 
 
 def with_ties_written(match: Match, original: Source) -> Match:
@@ -75,21 +73,22 @@ def _partner_of(
         is_of_head = _LM_HEAD.search(tensor.key) or _LM_HEAD.search(other.key)
         if is_of_head and is_tied is False:
             continue
-        if (is_of_head and is_tied and len(alike) == 1) or _start_alike(tensor, other):
+        if (is_of_head and is_tied and len(alike) == 1) or _are_equal(tensor, other):
             return other
     return None
 
 
-def _start_alike(tensor: StoredTensor, other: StoredTensor) -> bool:
-    if tensor.read_dtype != other.read_dtype or not tensor.meta.size:
+def _are_equal(tensor: StoredTensor, other: StoredTensor) -> bool:
+    """No sample would do: tables that were tuned apart still agree on tokens that are not used."""
+    dtype = tensor.read_dtype
+    if dtype != other.read_dtype or not tensor.meta.size:
         return False
-    return _first_rows(tensor).tobytes() == _first_rows(other).tobytes()
-
-
-def _first_rows(tensor: StoredTensor) -> HostArray:
-    rows, *others = static(tensor.meta.shape)
-    box = ((0, min(rows, _ROWS_COMPARED) if others else rows), *[(0, size) for size in others])
-    values = np.empty(shape_of(box), tensor.read_dtype)
-    with tensor.open() as read:
-        read(box, values)
-    return values
+    whole = box_of((), static(tensor.meta.shape))
+    with tensor.open() as read, other.open() as read_other:
+        for box in cutting.split_box(whole, cutting.MAX_BOX_BYTES // dtype.itemsize):
+            values, other_values = np.empty(shape_of(box), dtype), np.empty(shape_of(box), dtype)
+            read(box, values)
+            read_other(box, other_values)
+            if values.tobytes() != other_values.tobytes():
+                return False
+    return True
