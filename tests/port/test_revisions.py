@@ -355,3 +355,11 @@ def test_a_revision_keeps_the_metadata_that_says_how_to_use_its_tensors(tmp_path
     for given in ({}, {"format": "flax", "run": "second"}):
         jm.save({"w": -TABLE}, new, like=base, metadata=given, overwrite=True)
         assert jm.read(new, metadata=True)[1] == settings | given
+
+
+def test_several_paths_as_like_are_refused_with_advice_that_works(tmp_path):
+    paths = {"a": write(tmp_path / "a", {"w": TABLE})}
+    with pytest.raises(TypeError, match=r"like=jm.read\(paths\)"):
+        jm.save({"a": {"w": TABLE}}, tmp_path / "new", like=paths)
+    jm.save({"a": {"w": TABLE}}, tmp_path / "new", like=jm.read(paths))
+    assert list(tensors_in(tmp_path / "new")) == ["a.w"]

@@ -11,6 +11,7 @@ import jaxmeta as jm
 
 PEFT = ("adapter_model", "adapter_config.json")
 DIFFUSERS = ("diffusion_pytorch_model", "config.json")
+LORA = ("pytorch_lora_weights", "README.md")
 VLLM = ("consolidated", "params.json")
 TRANSFORMERS = ("model", "config.json")
 OTHER = {"other": np.ones(2)}
@@ -59,7 +60,7 @@ def test_a_name_is_text_and_is_for_a_folder(tmp_path):
 
 
 @pytest.mark.parametrize(("old", "new"), [(1, 1), (1, 3), (3, 1)])
-@pytest.mark.parametrize("tool", [PEFT, DIFFUSERS], ids=["peft", "diffusers"])
+@pytest.mark.parametrize("tool", [PEFT, DIFFUSERS, LORA], ids=["peft", "diffusers", "lora"])
 def test_the_same_tensors_take_the_folders_own_stem(tmp_path, tool, old, new):
     make(tmp_path, *tool, old)
     with pytest.raises(FileExistsError, match=f"{tool[0]}.*overwrite=True"):
@@ -78,6 +79,7 @@ def test_the_same_tensors_take_the_folders_own_stem(tmp_path, tool, old, new):
         (PEFT, arrays_of(2), "model"),
         (DIFFUSERS, OTHER, None),
         (DIFFUSERS, arrays_of(2), "model"),
+        (LORA, arrays_of(2) | OTHER, None),
         (TRANSFORMERS, arrays_of(2), "tuned"),
         (TRANSFORMERS, arrays_of(2) | OTHER, "diffusion_pytorch_model"),
         ((DIFFUSERS[0], "notes.txt"), arrays_of(2), "tuned"),
@@ -104,6 +106,15 @@ def test_a_stray_copy_that_load_would_prefer_is_refused(tmp_path):
     save(2, tmp_path / "model.safetensors")
     with pytest.raises(jm.MetaError, match="still open .*model.safetensors.*; choose another"):
         save(3, tmp_path, overwrite=True)
+
+
+def test_a_diffusers_lora_and_a_model_may_share_a_folder(tmp_path):
+    make(tmp_path / "lora", *LORA)
+    jm.save(OTHER, tmp_path / "model")
+    save(2, tmp_path / "model", like=tmp_path / "lora")
+    jm.save(OTHER, tmp_path / "lora")
+    for folder in tmp_path.iterdir():
+        assert {"model.safetensors", f"{LORA[0]}.safetensors"} <= set(os.listdir(folder))
 
 
 def test_other_weights_may_lie_beside_a_model(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ..._files.beside import small_files, stem_of
 from ..._files.deriving import ALONE, derive
 from ..._files.errors import reading
-from ..._files.opening import PathLike, open_in_place
+from ..._files.opening import PathLike, open_in_place, paths_in
 from ..._files.source import Source
 from ..._meta.errors import MetaError
 from ..._meta.tree import TreeMeta
@@ -57,6 +57,8 @@ def open_like(like: TreeMeta | PathLike | None, decode: bool | None) -> Like:
         if decode:
             raise MetaError("decode=True decodes like, so pass like= the original's path")
         return Like()
+    if paths_in(like):
+        raise TypeError("a revision is of one path; for several, pass like=jm.read(paths)")
     described = [tensor._replace(data=None) for tensor in open_arrays(like).tensors]
     return Like(Source(described), allows_unscaled=decode is False)
 

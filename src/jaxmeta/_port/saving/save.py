@@ -26,7 +26,7 @@ from .names import FileNames, as_stem
 from .padding import warn_of_dropped_padding
 from .plan import SavePlan, plan_save
 from .schedule import schedule_saving
-from .stems import ADAPTER, MODEL, choose_stem
+from .stems import ADAPTERS, MODEL, choose_stem
 from .storing import store
 
 
@@ -98,7 +98,7 @@ def save(
                 f"for one file, end the path in {SUFFIX}"
             )
             warnings.warn(printable(message), stacklevel=2)
-        if destination.is_one_file or names.stem == ADAPTER:
+        if destination.is_one_file or names.stem in ADAPTERS:
             limit = math.inf
         parsed, header_text = parsed_rules(rules), as_metadata(metadata, original.metadata)
         plan = plan_save(tree, parsed, original, limit, header_text)
@@ -110,7 +110,7 @@ def save(
     names = FileNames(json.loads(team.from_leader(json.dumps(single))))
 
     with team.in_step():
-        if names.stem == ADAPTER and len(plan.files) > 1:
+        if names.stem in ADAPTERS and len(plan.files) > 1:
             plan = plan_save(tree, parsed, original, math.inf, header_text)
         scheduled = schedule_saving(plan, team)
     _require_same_values(plan, team)

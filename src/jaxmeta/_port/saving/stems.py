@@ -11,9 +11,11 @@ from .names import FileNames
 from .sink import Sink
 
 MODEL = "model"
-# peft opens no shards, so this stem always has one file.
 ADAPTER = "adapter_model"
 DIFFUSION = "diffusion_pytorch_model"
+LORA = "pytorch_lora_weights"
+# Their tools open no shards, so these stems always have one file.
+ADAPTERS = (ADAPTER, LORA)
 
 
 class _Tool(NamedTuple):
@@ -29,6 +31,7 @@ _PEFT = _Tool("peft", ADAPTER, rf"{ADAPTER}\.(safetensors|bin)", ("adapter_confi
 _DIFFUSERS = _Tool(
     "diffusers", DIFFUSION, rf"{DIFFUSION}\.(safetensors|bin)(\.index\.json)?", ("config.json",)
 )
+_DIFFUSERS_LORA = _Tool("diffusers", LORA, rf"{LORA}\.(safetensors|bin)", ())
 _VLLM = _Tool(
     "vLLM", "consolidated", r"consolidated.*\.safetensors", ("params.json", "config.json")
 )
@@ -57,7 +60,11 @@ def choose_stem(
     stem = wanted
     rivals = _rivals_of(stem, sink, present, beside)
     for rival in rivals:
-        if not is_given and rival.tool in (_PEFT, _DIFFUSERS) and rival.keys == keys:
+        if (
+            not is_given
+            and rival.tool in (_PEFT, _DIFFUSERS, _DIFFUSERS_LORA)
+            and rival.keys == keys
+        ):
             stem = rival.tool.stem
             rivals = _rivals_of(stem, sink, present, beside)
             break
@@ -75,7 +82,7 @@ def _rivals_of(stem: str, sink: Sink, present: set[str], beside: Collection[str]
     """For each tool, the first file that it would open in the place of those with this stem."""
     own = FileNames(stem + SUFFIX)
     rivals = []
-    for tool in (_PEFT, _DIFFUSERS, _VLLM, _TRANSFORMERS):
+    for tool in (_PEFT, _DIFFUSERS, _DIFFUSERS_LORA, _VLLM, _TRANSFORMERS):
         # `load` takes diffusers' files before any but a model's, with or without a config.
         is_preferred = tool is _DIFFUSERS and stem != MODEL
         if tool.configs and {*present, *beside}.isdisjoint(tool.configs) and not is_preferred:
@@ -104,7 +111,7 @@ def _would_hide(rival: _Rival, stem: str, keys: frozenset[str], *, is_meant: boo
         is_pair = {stem, rival.tool.stem} == {MODEL, ADAPTER}
         if rival.keys == keys or not is_pair:
             return True
-    if stem == ADAPTER:
+    if stem in ADAPTERS or rival.tool is _DIFFUSERS_LORA:
         return False
     if rival.tool is _VLLM and stem == MODEL:
         return True  # It is the same model, with other names for its tensors.
