@@ -80,6 +80,17 @@ for number, (spec, sizes, max_file_bytes) in enumerate(cases):
     # The files are dealt out, and each is opened once in all.
     assert list(opened.values()) == [1] * len(files[index::count]), opened
 
+# An array may lie on the devices of just one process, as a stage of a pipeline does.
+stages = arrays_for("host")
+for process, devices in enumerate(mesh.devices):
+    stage = NamedSharding(Mesh(devices, ("chip",)), P("chip"))
+    stages[f"stage{process}"] = jax.make_array_from_callback(
+        (12, 24), stage, STORED[f"h.{process}.w"].__getitem__, "float32"
+    )
+jm.save(stages, folder / "stages", rules=RULES)
+found = load_file(folder / "stages" / "model.safetensors")
+np.testing.assert_equal(found, STORED | {f"stage{n}": STORED[f"h.{n}.w"] for n in range(count)})
+
 # A failure in any round, in any process, is raised in all, and leaves the old checkpoint.
 options = {"rules": RULES, "max_file_bytes": 2500}
 before = json.dumps(sorted(os.listdir(folder / "0")))

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import hashlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ..._files.source import StoredTensor
 from ..._meta.errors import MetaError, locating
@@ -63,6 +63,7 @@ def plan_save(
     like: Like,
     max_file_bytes: float,
     metadata: dict[str, str],
+    held_by_one: Collection[str],
 ) -> SavePlan:
     tree = with_stored_flags(tree, like.source, rules)
     match = match_for_saving(
@@ -77,7 +78,7 @@ def plan_save(
     if like.original is not None:
         require_revisable(match, like.original)
     match.require()
-    arrays = _arrays_to_save(tree, match)
+    arrays = _arrays_to_save(tree, match, held_by_one)
     if not match.named:
         raise MetaError("there is no tensor to save")
     kept: Sequence[StoredTensor] = ()
@@ -96,7 +97,9 @@ def plan_save(
     return SavePlan(match, files, arrays, _shared_keys(match), like.transposed_keys)
 
 
-def _arrays_to_save(tree: UserTree, match: Match) -> dict[int, ShardedArray]:
+def _arrays_to_save(
+    tree: UserTree, match: Match, held_by_one: Collection[str]
+) -> dict[int, ShardedArray]:
     arrays = {}
     for position, path in enumerate(tree.flat.paths):
         as_stored = match.metas[position]
@@ -107,7 +110,9 @@ def _arrays_to_save(tree: UserTree, match: Match) -> dict[int, ShardedArray]:
                 meta = tree.flat.metas[position]
                 raise MetaError(f"save takes arrays, and this only describes one: {meta}")
             require_values(tree.values[path])
-            arrays[position] = ShardedArray(tree.values[path], as_stored)
+            arrays[position] = ShardedArray(
+                tree.values[path], as_stored, is_held_by_one=path in held_by_one
+            )
     return arrays
 
 

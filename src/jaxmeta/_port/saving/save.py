@@ -26,6 +26,7 @@ from .names import FileNames, as_stem
 from .padding import warn_of_dropped_padding
 from .plan import SavePlan, plan_save
 from .schedule import schedule_saving
+from .shards import held_by_one
 from .stems import ADAPTERS, MODEL, choose_stem
 from .storing import store
 
@@ -87,6 +88,7 @@ def save(
     destination = Destination(path)
     tree = _with_current_values(flatten_arrays(arrays))
     team = Team(array.sharding for array in tree.values.values() if is_concrete(array))
+    in_one_process = held_by_one(tree.values, team)
 
     with team.in_step(), destination.writing():
         limit: float = _as_byte_count(max_file_bytes)
@@ -101,7 +103,7 @@ def save(
         if destination.is_one_file or names.stem in ADAPTERS:
             limit = math.inf
         parsed, header_text = parsed_rules(rules), as_metadata(metadata, original.metadata)
-        plan = plan_save(tree, parsed, original, limit, header_text)
+        plan = plan_save(tree, parsed, original, limit, header_text, in_one_process)
         single = names.single
         if team.is_leader:
             single = _single_in(destination, names, plan, original, is_given=name is not None)
@@ -111,7 +113,7 @@ def save(
 
     with team.in_step():
         if names.stem in ADAPTERS and len(plan.files) > 1:
-            plan = plan_save(tree, parsed, original, math.inf, header_text)
+            plan = plan_save(tree, parsed, original, math.inf, header_text, in_one_process)
         scheduled = schedule_saving(plan, team)
     _require_same_values(plan, team)
     warn_of_dropped_padding(plan, team)

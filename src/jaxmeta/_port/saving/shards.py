@@ -3,6 +3,7 @@
 import collections
 import functools
 import hashlib
+import json
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -18,20 +19,37 @@ from ..._meta.settings import own_settings
 from ..._meta.shapes import static
 from ..._meta.tensor import TensorMeta, known_dtype
 from ..in_memory import shards_of
+from ..processes import Team
 
 # The processes that hold a shard. `None` stands for all, each of which has the array for itself.
 Holders: TypeAlias = tuple[int, ...] | None
 
 
+def held_by_one(arrays: Mapping[str, Shaped | complex], team: Team) -> frozenset[str]:
+    """The paths of arrays that lie on one process's devices. All processes call it together.
+
+    To that process, such an array looks like one that each has for itself.
+    """
+    if team.is_alone:
+        return frozenset()
+    is_whole = {path: _is_whole_here(arrays[path]) for path in sorted(arrays)}
+    # If the paths differ too, so will the plans, and that is an error.
+    if team.all_agree(_digest_of(is_whole)) or not team.all_agree(_digest_of(list(is_whole))):
+        return frozenset()
+    return frozenset(path for path in is_whole if not team.all_agree(str(is_whole[path])))
+
+
 class ShardedArray:
     """One of the model's tensors. `on_host` has its shape and dtype there."""
 
-    def __init__(self, array: Shaped | complex, on_host: TensorMeta) -> None:
+    def __init__(
+        self, array: Shaped | complex, on_host: TensorMeta, *, is_held_by_one: bool
+    ) -> None:
         self.dtype = known_dtype(on_host)
         self._array = array
         self._own_shards = shards_of(array)
-        self.is_whole_here = not is_concrete(array) or array.is_fully_addressable
         self.is_on_cpu = is_concrete(array) and platform_of(array.sharding) == "cpu"
+        self.is_whole_here = _is_whole_here(array) and not is_held_by_one
         self.holders: Mapping[Box, Holders]
         if is_concrete(array) and not self.is_whole_here:
             self.holders = _holders_of(array.sharding, array.shape, static(on_host.shape))
@@ -57,6 +75,14 @@ class ShardedArray:
         if isinstance(array, np.ndarray) or is_torch(array):
             return fetch(array[index_within(part, shard)])
         return self._own_shards[shard]()[index_within(part, shard)]
+
+
+def _is_whole_here(array: Shaped | complex) -> bool:
+    return not is_concrete(array) or array.is_fully_addressable
+
+
+def _digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 @functools.lru_cache(maxsize=1024)
