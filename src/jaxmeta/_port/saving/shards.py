@@ -61,7 +61,7 @@ class ShardedArray:
         digest = hashlib.sha256()
         for shard, fetch_shard in sorted(self._own_shards.items()):
             digest.update(repr(shard).encode())
-            digest.update(fetch_shard().ravel().view(np.uint8))
+            digest.update(fetch_shard().ravel().view(np.uint8).data)
         return digest.hexdigest()
 
     def fetch(self, shard: Box, part: Box) -> HostArray:
