@@ -66,6 +66,8 @@ def oldest(session):
         "tests/package/test_examples.py",
         "tests/package/test_command_line.py",
         "tests/files/test_hub.py",
+        "tests/files/test_remote.py",
+        "tests/port/test_sinks.py",
     ]
     ignored = [f"--ignore={path}" for path in slow]
     run_tests(session, "-n", "auto", *ignored, require=[*REQUIRED, "flax.nnx"])
