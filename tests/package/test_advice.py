@@ -38,6 +38,8 @@ def test_a_cast(xp, held):
             assert not jm.diff(meta, array)
         elif wanted == "string" or (xp is jnp and wanted == "float6_e2m3fn"):
             assert_no_advice(meta, array)
+        elif xp is np and not np.can_cast(array.dtype, meta.dtype, "unsafe"):
+            assert_no_advice(meta, array)  # Older ml_dtypes lack some casts between their types.
         elif xp is jnp and wanted in ("int64", "float64"):
             report = str(jm.diff(meta, array))
             assert ".canonical()" in report
