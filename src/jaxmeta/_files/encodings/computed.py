@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._meta.dtypes import DType, as_dtype
 from ..._meta.host import HostArray
-from ..._meta.placement import Box, shape_of
+from ..._meta.placement import Box, box_of, shape_of
 from ..._meta.shapes import static
 from ..._meta.tensor import TensorMeta
 from ..errors import reading
@@ -38,7 +38,7 @@ class OpenTensor(NamedTuple):
         return self.read((*box[:-1], (0, self.shape[-1])))[..., slice(*box[-1])]
 
     def read_all(self) -> HostArray:
-        return self.read(tuple([(0, size) for size in self.shape]))
+        return self.read(box_of((), self.shape))
 
 
 OpenInputs: TypeAlias = Mapping[str, OpenTensor]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._meta.dtypes import as_dtype
 from ..._meta.host import HostArray
-from ..._meta.placement import Box, index_within
+from ..._meta.placement import Box, box_of, index_within
 from .computed import OpenTensor
 from .encoding import EncodedWeight
 
@@ -54,7 +54,7 @@ class Tiling(NamedTuple):
         if factors.shape == self.counts:
             stored = factors.read_small(tiles)
         else:
-            whole = tuple([(0, count) for count in self.counts])
+            whole = box_of((), self.counts)
             stored = factors.read_all().reshape(self.counts)[index_within(tiles, whole)]
         if stored.dtype == np.uint8:
             stored = stored.view(as_dtype("float8_e8m0fnu"))

@@ -7,7 +7,7 @@ from ..._meta.dtypes import DType, as_dtype, dtype_name, traits
 from ..._meta.flat import FlatTree
 from ..._meta.tensor import TensorMeta
 from ..._meta.value import altered, per_value
-from ..rules.rule import Rule
+from ..rules.rule import Rule, has_arithmetic
 from ..rules.templates import as_path
 from .assignment import PendingUse
 from .faults import Fault
@@ -82,7 +82,7 @@ def why_no_cast(
 
 def _why_no_arithmetic(stored: DType | None, rule: Rule) -> str | None:
     is_whole = stored is not None and traits(stored).kind in ("bool", "int")
-    if is_whole and (rule.scale != 1 or rule.offset != 0):
+    if is_whole and has_arithmetic(rule):
         return "scale and offset are for floats"
     return None
 

@@ -12,7 +12,7 @@ from ..._files.source import Source, StoredTensor
 from ..._meta.dtypes import DType, traits
 from ..._meta.flat import FlatTree
 from ..._meta.tensor import TensorMeta
-from ..rules.rule import Rule
+from ..rules.rule import Rule, has_arithmetic
 from .assignment import PendingUse
 from .dtypes import final_dtype
 from .faults import Fault
@@ -117,4 +117,4 @@ def _is_converted(tensor: StoredTensor, dtype: DType | None, rule: Rule) -> bool
     stored = tensor.meta.dtype
     if dtype is None or stored is None or traits(dtype).kind != traits(stored).kind:
         return False  # No such cast is made, which is a fault already.
-    return dtype != stored or rule.scale != 1 or rule.offset != 0
+    return dtype != stored or has_arithmetic(rule)

@@ -31,10 +31,12 @@ def find_twins(
 
     With `is_subset`, being left over is no fault, so only a rule that must match gets twins.
     """
+    free = {tensor.key for tensor in left_over}
+    if not free:
+        return []
     orders = {rule: order for order, rule in enumerate(rules)}
     idle = {x for x in rules if not x.rule.optional and orders[x] not in assignment.used}
-    free = {tensor.key for tensor in left_over}
-    if not free or (is_subset and not idle):
+    if is_subset and not idle:
         return []
     shapes = _shapes_by_position(assignment.uses)
     twins = []

@@ -12,7 +12,7 @@ from ..._build.casting import cast_array, is_plain_cast
 from ..._meta.dtypes import DType, as_dtype, traits
 from ..._meta.errors import MetaError
 from ..._meta.host import HostArray
-from ..rules.rule import Rule
+from ..rules.rule import Rule, has_arithmetic
 
 # A copy of fewer elements is left to NumPy as it is.
 LEAST_PLANNED_ELEMENTS = 2**12
@@ -48,7 +48,7 @@ def transfer(source: HostArray, target: HostArray, rule: Rule, *, is_saving: boo
     if _changes_values(source.dtype, target.dtype, rule):
         # A plain cast is left to the first copy that is made anyway, if that runs along rows.
         is_copied_along_rows = goes_straight or crowded_axis is not None
-        if _has_arithmetic(rule) or not (
+        if has_arithmetic(rule) or not (
             is_copied_along_rows and is_plain_cast(source, target.dtype)
         ):
             source = converted(source, target.dtype, rule, is_saving=is_saving)
@@ -117,7 +117,7 @@ def _spread_out(values: HostArray, axis: int, dtype: DType) -> HostArray:
 def converted(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:
     """`values` in `dtype`, after the rule's arithmetic. Only a float may round."""
     distinct = values[first_of_repeats(values)]
-    if _has_arithmetic(rule):
+    if has_arithmetic(rule):
         distinct = _scaled(distinct, dtype, rule, is_saving=is_saving)
     # An index within this view would mean nothing to the user.
     return np.broadcast_to(cast_array(distinct, dtype, with_index=False), values.shape)
@@ -128,12 +128,8 @@ def first_of_repeats(view: HostArray) -> tuple[slice | EllipsisType, ...]:
     return *[slice(None) if stride else slice(1) for stride in view.strides], ...
 
 
-def _has_arithmetic(rule: Rule) -> bool:
-    return rule.scale != 1 or rule.offset != 0
-
-
 def _changes_values(source: DType, target: DType, rule: Rule) -> bool:
-    return source != target or _has_arithmetic(rule)
+    return source != target or has_arithmetic(rule)
 
 
 def _scaled(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:

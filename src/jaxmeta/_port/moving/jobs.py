@@ -16,7 +16,7 @@ from .schedule import ModelBox, Wave
 
 
 class Job(NamedTuple):
-    """Boxes of one stored tensor, which one thread reads or writes after opening it once."""
+    """Boxes of one stored tensor, which one thread reads after opening it once."""
 
     tensor: StoredTensor
     boxes: list[StoredBox]

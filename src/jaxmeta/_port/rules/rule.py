@@ -182,6 +182,10 @@ class ParsedRule:
         return [template.regex(self.variables.numbers) for template in self.model]
 
 
+def has_arithmetic(rule: Rule) -> bool:
+    return rule.scale != 1 or rule.offset != 0
+
+
 def parsed_rules(rules: Iterable[Rule]) -> list[ParsedRule]:
     if isinstance(rules, str | Mapping) or not isinstance(rules, Iterable):
         raise TypeError(f"rules is a list of Rule, found {rules!r}")

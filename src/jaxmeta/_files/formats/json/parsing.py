@@ -2,21 +2,14 @@
 
 import collections
 import json
-from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from ...._meta.errors import ReadError, format_bytes
-from ...file import require_file
 from .schema import MAX_LENGTH, MAX_NESTING
 
 T = TypeVar("T")
 
 Json: TypeAlias = dict[str, "Json"] | list["Json"] | str | int | float | bool | None
-
-
-def parse_file(path: Path) -> Json:
-    require_file(path, MAX_LENGTH)
-    return parse_json(path.read_bytes())
 
 
 def parse_json(text: str | bytes | bytearray) -> Json:
