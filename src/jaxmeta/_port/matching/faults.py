@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ..._check.report import Diff, Mismatch, folded_diff
 from ..._files.source import StoredTensor
+from ..._meta.folding import fold_names, without_numbers
 from ..rules.fitting import PartialShape
-from .folding import fold_names, without_numbers
 from .hints import UnusedTensors
 
 # Comparing names is slow, so only the first lines of a long report look for similar ones.

@@ -17,10 +17,10 @@ from ..._files.formats.safetensors import (
 from ..._files.source import StoredTensor
 from ..._meta.dtypes import traits
 from ..._meta.errors import MetaError, format_bytes, locating
+from ..._meta.folding import natural_key
 from ..._meta.tensor import known_dtype
 from .names import FileNames
 
-_DIGITS = re.compile("[0-9]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_RANK = 64
 _WIDER_DTYPES = {"int": "int8", "float": "bfloat16", "complex": "complex64"}
@@ -68,7 +68,7 @@ def lay_out(
     """A tensor that is larger than `max_file_bytes` gets a file to itself."""
     shards: list[list[StoredTensor]] = [[]]
     shard_bytes = 0
-    for tensor in sorted(tensors, key=_numeric_order):
+    for tensor in sorted(tensors, key=lambda tensor: natural_key(tensor.key)):
         with locating(tensor.key):
             _require_storable(tensor)
         nbytes = tensor.meta.nbytes
@@ -110,11 +110,6 @@ def require_readable_index(files: Sequence[FileLayout]) -> None:
             f"the index would pass the limit of {format_bytes(MAX_LENGTH)} that load reads; "
             "save fewer tensors to one folder, or give them shorter names"
         )
-
-
-def _numeric_order(tensor: StoredTensor) -> tuple[str, str]:
-    """A key to sort by that puts layer 2 before layer 10."""
-    return _DIGITS.sub(lambda digits: digits[0].rjust(20, "0"), tensor.key), tensor.key
 
 
 def _require_storable(tensor: StoredTensor) -> None:

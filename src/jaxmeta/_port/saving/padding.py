@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..._meta.errors import MetaError, printable
+from ..._meta.folding import fold_names, without_numbers
 from ..._meta.host import HostArray
 from ..._meta.placement import Box
-from ..matching.folding import fold_names, without_numbers
 from ..matching.match import RuleUse
 from ..moving import cutting
 from ..processes import Team
