@@ -70,7 +70,7 @@ def test_two_fields_that_disagree_on_a_name_are_both_named(convert):
 
 
 def test_thousands_of_mismatches_print_short():
-    error = failure([meta(2)] * 3000, [ints(3)] * 3000)
+    error = failure([meta(size) for size in range(4, 3004)], [ints(3)] * 3000)
     assert len(error.diff) == 3000
     assert len(str(error).splitlines()) == 22
     assert str(error).endswith("... and 2,980 more: 2,980 shape")

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from jaxmeta._meta.folding import fold_names, folds_of, natural_key
+from jaxmeta._meta.folding import fold_names, folds_of, natural_key, natural_order
 
 
 def expanded(name):
@@ -70,3 +70,19 @@ def test_folds_stand_for_each_name_once(whole):
         for name, indices in folds:
             if whole or not name.endswith(f" ({len(indices):,} of these)"):
                 assert expanded(name) == sorted(names[index] for index in indices)
+
+
+@pytest.mark.parametrize(
+    ("paths", "ordered"),
+    [
+        ("h/1/w h/10/w h/2/w", "h/1/w h/2/w h/10/w"),
+        ("h.10.a h.2.b", "h.2.b h.10.a"),
+        ("z/h_10 z/h_2 a", "z/h_2 z/h_10 a"),
+        ("conv1 bn1 conv2 bn2", "conv1 bn1 conv2 bn2"),
+        ("z h.10 h.2", "h.2 h.10 z"),
+        ("b/x a b/y b a", "b b/x b/y a a"),
+    ],
+)
+def test_an_order_is_kept_unless_it_is_alphabetical_or_mixes_numbers_up(paths, ordered):
+    paths = paths.split()
+    assert [paths[index] for index in natural_order(paths)] == ordered.split()

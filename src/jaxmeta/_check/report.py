@@ -1,12 +1,14 @@
 """`Mismatch` and `Diff`: what a comparison found, and how it reads."""
 
 import collections
+import math
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from .._meta.dtypes import dtype_name, unpickled_dtype
 from .._meta.errors import printable
+from .._meta.folding import Fold, folds_of
 from .._meta.placement import format_sharding, portable
 from .._meta.shapes import format_shape
 from .._meta.value import altered
@@ -27,6 +29,11 @@ FIELDS = (
 _LINES_SHOWN = 20
 _FOLDED_LINES_SHOWN = 100
 _WIDEST_ALIGNED_PATH = 60
+# A fold of values may take three lines, so folding fewer mismatches than this would save none.
+_LEAST_FOLDED = 4
+# A difference of values is said to jump where it is this many times any before it.
+_JUMP = 100
+_NUMBERS = (int, float, complex)
 
 
 class Mismatch(NamedTuple):
@@ -98,7 +105,7 @@ class Diff(tuple[Mismatch, ...]):
     _total: int = 0
     # The text of a mismatch's line, by the mismatch's index, where it is not the usual one.
     _wordings: Mapping[int, str] = types.MappingProxyType({})
-    # If several mismatches are folded into one line: the path, field and text of every line.
+    # If the lines were folded beforehand, as a port's are: the path, field and text of each.
     _lines: Sequence[tuple[str, str, str]] = ()
     _footnotes: Sequence[str] = ()
 
@@ -139,10 +146,7 @@ class Diff(tuple[Mismatch, ...]):
             shown = list(self._lines[:limit])
             hidden_fields = [field for _, field, _ in self._lines[len(shown) :]]
         else:
-            shown = []
-            for index, mismatch in enumerate(self[:limit]):
-                shown.append((mismatch.path, mismatch.field, self._text(index)))
-            hidden_fields = [mismatch.field for mismatch in self[len(shown) :]]
+            shown, hidden_fields = self._folded_lines(limit)
 
         lines = [self._headline(), *_aligned(shown)]
         if hidden_fields:
@@ -151,6 +155,40 @@ class Diff(tuple[Mismatch, ...]):
             lines.append(f"... and {len(hidden_fields):,} more: {listing}")
         lines.extend(map(printable, self._footnotes))
         return "\n  ".join(lines)
+
+    def _folded_lines(self, limit: int | None) -> tuple[list[tuple[str, str, str]], list[str]]:
+        """The lines of the first `limit` folds, and the field of each mismatch that is left out."""
+        paths = [mismatch.path for mismatch in self]
+        fields = [mismatch.field for mismatch in self]
+        # Differences of values are never worded alike, and yet they repeat.
+        kinds = ["" if field == "values" else self._text(i) for i, field in enumerate(fields)]
+        folds = folds_by_field(paths, fields, kinds, least=_LEAST_FOLDED, whole=limit is None)
+        distances = list(map(_distance, self))
+        # However many others come first, the start and the peak of the differences are shown.
+        of_values = [fold for fold in folds if fields[fold.indices[0]] == "values"]
+        by_peak = sorted(of_values, key=lambda fold: -max(distances[i] for i in fold.indices))
+        always_shown = of_values[:1] + by_peak[:1]
+
+        lines = []
+        hidden_fields = []
+        for number, fold in enumerate(folds):
+            field = fields[fold.indices[0]]
+            if limit is not None and number >= limit and fold not in always_shown:
+                hidden_fields += [field] * len(fold.indices)
+                continue
+            first, *others = self._fold_texts(fold.indices, distances)
+            lines.append((fold.name, field, first))
+            lines += [("", "", text) for text in others]
+        return lines, hidden_fields
+
+    def _fold_texts(self, indices: Sequence[int], distances: Sequence[float]) -> list[str]:
+        first = indices[0]
+        if self[first].field != "values" or len(set(map(self._text, indices))) == 1:
+            return [self._text(first)]
+        texts = []
+        for index, label in _landmarks(indices, distances).items():
+            texts.append(f"{label} in {self[index].path}: {self._text(index)}")
+        return texts
 
     def _headline(self) -> str:
         paths = set()
@@ -168,15 +206,67 @@ class Diff(tuple[Mismatch, ...]):
         return f"{count:,} of {max(self._total, count):,} tensors {verb} not match"
 
 
+def folds_by_field(
+    paths: Sequence[str],
+    fields: Sequence[str],
+    kinds: Sequence[Hashable],
+    *,
+    least: int = 2,
+    whole: bool = False,
+) -> list[Fold]:
+    """The folds that are a report's lines: one field after another, and each in natural order."""
+    by_field: dict[str, list[int]] = {}
+    for index, field in enumerate(fields):
+        by_field.setdefault(field, []).append(index)
+    folds = []
+    for indices in by_field.values():
+        its_paths, its_kinds = [paths[i] for i in indices], [kinds[i] for i in indices]
+        for name, members in folds_of(its_paths, its_kinds, least=least, whole=whole):
+            folds.append(Fold(name, [indices[member] for member in members]))
+    return folds
+
+
+def _distance(mismatch: Mismatch) -> float:
+    """The largest difference between two arrays of numbers, and 0 for any other mismatch."""
+    _, field, expected, found = mismatch
+    if field != "values" or not isinstance(expected, _NUMBERS) or not isinstance(found, _NUMBERS):
+        return 0
+    difference = complex(expected - found)
+    distance = math.hypot(difference.real, difference.imag)
+    return math.inf if math.isnan(distance) else distance
+
+
+def _landmarks(indices: Sequence[int], distances: Sequence[float]) -> dict[int, str]:
+    """The mismatches that tell how a run of differing values goes, each with a label."""
+    first = largest = indices[0]
+    jumps = {}
+    for index in indices:
+        if distances[index] > distances[largest]:
+            if distances[index] >= _JUMP * distances[largest] > 0:
+                jumps[index] = distances[index] / distances[largest]
+            largest = index
+    if not distances[largest]:
+        return {first: "first", indices[-1]: "last"}
+    if largest == first:
+        return {first: "first and largest"}
+    landmarks = {first: "first"}
+    if jumps:
+        landmarks[max(jumps, key=jumps.__getitem__)] = "jumps"
+    landmarks[largest] = "largest"
+    return landmarks
+
+
 def _aligned(lines: Sequence[tuple[str, str, str]]) -> Iterator[str]:
-    """Lines of a path, a field and a text, in columns."""
+    """Lines of a path, a field and a text, in columns. One with no field continues the last."""
     path_width = field_width = 0
     for path, field, _ in lines:
-        path_width = max(path_width, len(_shown_path(path)))
-        field_width = max(field_width, len(field))
+        if field:
+            path_width = max(path_width, len(_shown_path(path)))
+            field_width = max(field_width, len(field))
     path_width = min(path_width, _WIDEST_ALIGNED_PATH)
     for path, field, text in lines:
-        yield f"{_shown_path(path):{path_width}}  {field:{field_width}}  {printable(text)}"
+        place = _shown_path(path) if field else ""
+        yield f"{place:{path_width}}  {field:{field_width}}  {printable(text)}"
 
 
 def explained_diff(explained: Sequence[ExplainedMismatch], total: int) -> Diff:

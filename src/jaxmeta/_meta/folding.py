@@ -30,24 +30,69 @@ def without_numbers(name: str) -> str:
     return _NUMBER.sub("0", name)
 
 
-def folds_of(names: Sequence[str], kinds: Sequence[Hashable], *, whole: bool = False) -> list[Fold]:
+def natural_order(paths: Sequence[str]) -> list[int]:
+    """The indices of paths, with each subtree's together, and layer 2 before layer 10.
+
+    Keys keep an order that someone chose, such as a dataclass's, unless its numbers are mixed up.
+    """
+    split_paths = [path.split("/") for path in paths]
+    order = []
+    pending = [(list(range(len(paths))), 0)]
+    while pending:
+        indices, depth = pending.pop()
+        if len(indices) == 1:
+            order += indices
+            continue
+        by_key: dict[str, list[int]] = {}
+        for index in indices:
+            if depth < len(split_paths[index]):
+                by_key.setdefault(split_paths[index][depth], []).append(index)
+            else:
+                order.append(index)
+        for key in reversed(_ordered_keys(list(by_key))):
+            pending.append((by_key[key], depth + 1))
+    return order
+
+
+def _ordered_keys(keys: list[str]) -> list[str]:
+    natural = sorted(keys, key=natural_key)
+    # JAX sorts a dict's keys as text.
+    if keys == sorted(keys):
+        return natural
+    # These sorts are stable, so they differ where keys of one series are out of order.
+    if sorted(keys, key=without_numbers) != sorted(natural, key=without_numbers):
+        return natural
+    return keys
+
+
+def folds_of(
+    names: Sequence[str], kinds: Sequence[Hashable], *, least: int = 2, whole: bool = False
+) -> list[Fold]:
     """Joins the names that are of one kind and differ only in their numbers, in natural order.
 
-    With `whole`, a folded name lists exactly its members, however long or many that makes them.
+    Fewer than `least` such names stay apart. With `whole`, a folded name lists exactly its
+    members, however long or many that makes them.
     """
-    keys = list(map(natural_key, names))
     groups: dict[Hashable, list[int]] = {}
-    for index in sorted(range(len(names)), key=keys.__getitem__):
+    ranks = {}
+    for rank, index in enumerate(natural_order(names)):
+        ranks[index] = rank
         groups.setdefault((kinds[index], without_numbers(names[index])), []).append(index)
     folds = []
     for group in groups.values():
-        blocks = _blocks({index: tuple(_NUMBER.findall(names[index])) for index in group})
-        if len(blocks) > _MAX_BLOCKS and not whole:
-            blocks = [group]
+        blocks = [group]
+        if len(group) >= least:
+            exact = _blocks({index: tuple(_NUMBER.findall(names[index])) for index in group})
+            if whole or len(exact) <= _MAX_BLOCKS:
+                blocks = exact
         for block in blocks:
-            block.sort(key=keys.__getitem__)
-            folds.append(Fold(fold_names([names[index] for index in block], whole=whole), block))
-    return sorted(folds, key=lambda fold: (keys[fold.indices[0]], fold.indices[0]))
+            if len(block) < least:
+                folds += [Fold(names[index], [index]) for index in block]
+            else:
+                block.sort(key=ranks.__getitem__)
+                name = fold_names([names[index] for index in block], whole=whole)
+                folds.append(Fold(name, block))
+    return sorted(folds, key=lambda fold: ranks[fold.indices[0]])
 
 
 def _blocks(numbers: dict[int, tuple[str, ...]]) -> list[list[int]]:
@@ -57,7 +102,7 @@ def _blocks(numbers: dict[int, tuple[str, ...]]) -> list[list[int]]:
     """
     blocks = [list(numbers)]
     for place in range(len(next(iter(numbers.values())))):
-        finer = []
+        finer: list[list[int]] = []
         for block in blocks:
             # The numbers in this place go together if the same numbers follow each of them.
             followers: dict[str, set[tuple[str, ...]]] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..._check.report import Diff, Mismatch, folded_diff
+from ..._check.report import Diff, Mismatch, folded_diff, folds_by_field
 from ..._files.source import StoredTensor
 from ..._meta.folding import fold_names, without_numbers
 from ..rules.fitting import PartialShape
@@ -36,22 +36,18 @@ def report(faults: Sequence[Fault], unused: Sequence[StoredTensor], total: int) 
     """Faults that differ only in the numbers in their names share a line."""
     if not faults:
         return folded_diff([], [], total)
-    folds: dict[tuple[str, ...], list[Fault]] = {}
-    for fault in faults:
-        names = map(without_numbers, [_place_of(fault), *fault.keys[:1]])
-        wording = (fault.mismatch.field, fault.before, fault.after, *names)
-        folds.setdefault(wording, []).append(fault)
+    kinds = [(fault.before, fault.after, *map(without_numbers, fault.keys[:1])) for fault in faults]
+    fields = [fault.mismatch.field for fault in faults]
     unused_tensors = UnusedTensors(unused)
     lines: list[tuple[str, str, str]] = []
-    for fold in folds.values():
-        first = fold[0]
+    for place, indices in folds_by_field(list(map(_place_of, faults)), fields, kinds):
+        first = faults[indices[0]]
         keys: list[str] = []
-        for fault in fold:
-            keys += fault.keys
+        for index in indices:
+            keys += faults[index].keys
         text = f"{first.before}{fold_names(keys)}{first.after}"
         if first.mismatch.field == "missing" and first.keys and len(lines) < _LINES_HINTED:
             text += unused_tensors.hint_for(first.keys[0], first.shape)
-        place = fold_names(list(map(_place_of, fold)))
         lines.append((place, first.mismatch.field, text))
     return folded_diff([fault.mismatch for fault in faults], lines, total)
 
