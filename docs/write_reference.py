@@ -18,7 +18,7 @@ TOPICS = {
     "Metas": "TensorMeta TreeMeta describe eval_meta abstract shardings as_dtype convert_dtype",
     "Making arrays": "zeros ones full sample refill from_data to_bytes",
     "Checking": "check checked diff Diff Mismatch summary",
-    "Files": "read Rule load save to_json from_json",
+    "Files": "read Rule draft_rules load save to_json from_json",
     "Quantization": "QuantParams Quantized calibrate quantize dequantize fake_quant relayout",
     "Graphs": "trace read_graph GraphMeta OperationMeta",
     "Errors": "MetaError MismatchError ReadError",

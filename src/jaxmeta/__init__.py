@@ -22,6 +22,7 @@ from ._meta.symbolic import abstract
 from ._meta.tensor import TensorMeta
 from ._meta.tree import TreeMeta
 from ._port.diffing import diff
+from ._port.drafting.draft import draft_rules
 from ._port.loading import load
 from ._port.rules.rule import Rule
 from ._port.saving.save import save
@@ -56,6 +57,7 @@ __all__ = [
     "dequantize",
     "describe",
     "diff",
+    "draft_rules",
     "eval_meta",
     "fake_quant",
     "from_data",

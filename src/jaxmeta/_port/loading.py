@@ -144,7 +144,7 @@ def load(
 
     with team.in_step():
         parsed = parsed_rules(rules)
-        opened = _open(source)
+        opened = open_sources(source)
         if adapter is None:
             warn_of_unused_adapters(opened)
         derived = derive(opened, open_adapters(adapter), decode=decode)
@@ -178,7 +178,7 @@ def _team_for(model: UserTree, device: DeviceOption) -> Team:
     return Team(override or meta.sharding or fallback for meta in model.flat.metas)
 
 
-def _open(source: object) -> dict[str | None, Source]:
+def open_sources(source: object) -> dict[str | None, Source]:
     paths = paths_in(source)
     if paths is None:
         return {ALONE: open_arrays(source)}
