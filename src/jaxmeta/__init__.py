@@ -32,6 +32,8 @@ from ._quant.quantization import dequantize, fake_quant
 from ._show.summary import summary
 from ._trace.functions import eval_meta
 from ._trace.jaxprs import trace
+from ._trace.proving.compare import compare
+from ._trace.proving.record import record
 
 __version__ = "0.2.0"
 
@@ -53,6 +55,7 @@ __all__ = [
     "calibrate",
     "check",
     "checked",
+    "compare",
     "convert_dtype",
     "dequantize",
     "describe",
@@ -68,6 +71,7 @@ __all__ = [
     "quantize",
     "read",
     "read_graph",
+    "record",
     "refill",
     "relayout",
     "sample",

@@ -1,7 +1,6 @@
 """Tracing a function on descriptions of its arguments."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
@@ -20,7 +19,7 @@ from .._meta.tensor import TensorMeta, meta_of
 from .._meta.tree import TreeMeta, as_tree, flat_view
 from .._meta.types import PyTree
 from .._meta.value import altered, is_value
-from .nnx import TreeTransform, with_cloned_modules
+from .nnx import TreeTransform, explaining_changed_modules, with_cloned_modules
 
 # What JAX raises when a function needs the size of a symbolic dim.
 _SYMBOLIC_ERRORS = (InconclusiveDimensionOperation, TypeError, ValueError, NotImplementedError)
@@ -68,7 +67,7 @@ class TracedArguments:
         """Makes the named dims usable, and explains a failure that they or Flax NNX cause."""
         names = self._flat.dim_names()
         try:
-            with tracing_names(names):
+            with tracing_names(names), explaining_changed_modules():
                 yield
         except MetaError:
             raise
@@ -82,14 +81,6 @@ class TracedArguments:
             raise MetaError(
                 "JAX could not trace the function with named or unknown dims; "
                 f"if they are the cause, {fix} first. {type(error).__name__}: {error}"
-            ) from error
-        except Exception as error:
-            flax_errors = sys.modules.get("flax.errors")
-            if flax_errors is None or not isinstance(error, flax_errors.TraceContextError):
-                raise
-            raise MetaError(
-                "the function changes an NNX module that it closes over; "
-                "pass the module itself, or make it an argument of the function"
             ) from error
 
     def explicit_mesh(self) -> AbstractMesh | None:

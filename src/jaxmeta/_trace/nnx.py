@@ -1,16 +1,19 @@
 """Tracing Flax NNX modules, which change as they run and, unlike Linen's, open no name scopes."""
 
+import contextlib
 import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 import jax
 from jax.extend.core import JaxprEqn
 
+from .._meta.errors import MetaError
+from .._meta.imported import imported_class
 from .._meta.tree import TreeMeta, as_tree
 from .._meta.types import PyTree
 from .._meta.value import is_value
@@ -35,6 +38,20 @@ def with_cloned_modules(fn: object) -> Any:
     if isinstance(fn, nnx.Module | nnx.Rngs):
         return nnx.clone(fn)
     return fn
+
+
+@contextlib.contextmanager
+def explaining_changed_modules() -> Iterator[None]:
+    """Says what to do if a trace changes a module that `with_cloned_modules` cannot reach."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, imported_class("flax.errors", "TraceContextError")):
+            raise
+        raise MetaError(
+            "the function changes an NNX module that it closes over; "
+            "pass the module itself, or make it an argument of the function"
+        ) from error
 
 
 def with_deferred_sharding(run: Callable[[TreeTransform | None], TreeMeta]) -> TreeMeta:

@@ -1,0 +1,1 @@
+"""`record` and `compare`: what a model computes on the way, and where a port of it departs."""
