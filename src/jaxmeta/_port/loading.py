@@ -16,6 +16,7 @@ from .._meta.arrays import LibraryArray
 from .._meta.errors import MetaError, unreadable
 from .._meta.flat import FlatTree
 from .._meta.placement import find_device
+from .._meta.processes import Team
 from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
 from .._meta.types import PyTree
@@ -28,7 +29,6 @@ from .moving.execute import execute
 from .moving.loader import Loader
 from .moving.progress import require_progress
 from .moving.schedule import schedule
-from .processes import Team
 from .rules.rule import ParsedRule, Rule, parsed_rules
 from .scalars import (
     loaded_flags,

@@ -61,7 +61,7 @@ def in_small_parts():
     with (
         mock.patch("jaxmeta._port.moving.cutting.MAX_BOX_BYTES", 500),
         mock.patch("jaxmeta._port.saving.schedule.MAX_WAVE_BYTES", 1500),
-        mock.patch("jaxmeta._port.processes.MAX_EXCHANGE_BYTES", 128 * count),
+        mock.patch("jaxmeta._meta.processes.MAX_EXCHANGE_BYTES", 128 * count),
     ):
         yield
 

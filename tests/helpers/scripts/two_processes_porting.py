@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 import jaxmeta as jm
 from jaxmeta._files import raw
-from jaxmeta._port.processes import Team
+from jaxmeta._meta.processes import Team
 
 address, index, folder = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2]), Path(sys.argv[3])
 jax.config.update("jax_num_cpu_devices", 2)

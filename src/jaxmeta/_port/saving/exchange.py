@@ -8,8 +8,8 @@ import numpy as np
 from ..._meta.errors import locating
 from ..._meta.host import HostArray
 from ..._meta.placement import shape_of
+from ..._meta.processes import Team
 from ..moving.threads import Threads
-from ..processes import Team
 from .plan import SavePlan
 from .schedule import Round, ShardKey, ShardPart
 

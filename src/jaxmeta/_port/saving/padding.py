@@ -1,6 +1,5 @@
 """The warning that a save drops padding which is not zero, such as rows that were trained."""
 
-import hashlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,9 +7,9 @@ from ..._meta.errors import MetaError, printable
 from ..._meta.folding import fold_names, without_numbers
 from ..._meta.host import HostArray
 from ..._meta.placement import Box
+from ..._meta.processes import Team
 from ..matching.match import RuleUse
 from ..moving import cutting
-from ..processes import Team
 from ..rules.growth import grown_axes
 from ..rules.patterns import Axis, Product, size_of
 from ..rules.rule import ParsedRule
@@ -27,17 +26,21 @@ def warn_of_dropped_padding(plan: SavePlan, team: Team) -> None:
     padded = [use for use in plan.match.uses if use.rule.padded]
     if not padded:
         return
-    is_dropped: dict[int, bool] = {}
-    with team.in_step():
+
+    def dropped_here() -> list[int]:
+        positions = []
         for use in padded:
             for index, position in use.model.items():
-                array = plan.arrays[position]
-                is_dropped[position] = _has_values_in_padding(array, use, index.listed, team)
-    _share(is_dropped, team)
+                if _has_values_in_padding(plan.arrays[position], use, index.listed, team):
+                    positions.append(position)
+        return positions
+
+    # Each process sees only its own shards.
+    dropped: set[int] = set().union(*team.pool(dropped_here).values())
 
     folds: dict[tuple[ParsedRule, str], list[str]] = {}
     for use in padded:
-        for position in filter(is_dropped.get, use.model.values()):
+        for position in filter(dropped.__contains__, use.model.values()):
             path = plan.match.model.paths[position]
             folds.setdefault((use.rule, without_numbers(path)), []).append(path)
     # A process may take warnings for errors, and the others must not then wait for it.
@@ -48,14 +51,6 @@ def warn_of_dropped_padding(plan: SavePlan, team: Team) -> None:
                 f"and they are not saved; {_advice_for(rule)}"
             )
             warnings.warn(printable(message), stacklevel=3)
-
-
-def _share(is_dropped: dict[int, bool], team: Team) -> None:
-    """Each process has seen only its own shards, and learns here what the others saw."""
-    if team.all_agree(hashlib.sha256(bytes(is_dropped.values())).hexdigest()):
-        return
-    for position, seen_here in is_dropped.items():
-        is_dropped[position] = not team.all_agree(str(seen_here)) or seen_here
 
 
 def _advice_for(rule: ParsedRule) -> str:

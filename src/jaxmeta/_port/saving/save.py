@@ -11,12 +11,12 @@ from collections.abc import Iterable, Mapping
 from ..._files.journal import SUFFIX
 from ..._meta.arrays import is_concrete
 from ..._meta.errors import MetaError, locating, printable
+from ..._meta.processes import Team
 from ..._meta.shapes import as_int
 from ..._meta.tree import TreeMeta
 from ..._meta.types import PyTree
 from ..in_memory import current_value
 from ..moving.progress import require_progress
-from ..processes import Team
 from ..rules.rule import Rule, parsed_rules
 from ..user_tree import UserTree, flatten_arrays
 from .destination import Destination

@@ -11,13 +11,13 @@ from typing import NamedTuple, TypeAlias
 
 from ..._files.source import StoredTensor
 from ..._meta.placement import Box, box_of, volume
+from ..._meta.processes import Team
 from ..._meta.shapes import static
 from ..._meta.tensor import known_dtype
 from ..matching.match import NameIndex, RuleUse
 from ..moving import cutting
 from ..moving.cutting import BoxCopy, StoredBox
 from ..moving.schedule import ModelBox, Schedule
-from ..processes import Team
 from ..rules.views import blocks_within, bounding_box, pin_axes, view_pairs
 from .in_floats import transposed_pair
 from .layout import FileLayout

@@ -15,11 +15,11 @@ from ..._meta.arrays import Shaped, is_concrete, is_torch
 from ..._meta.dtypes import traits
 from ..._meta.host import HostArray, fetch
 from ..._meta.placement import Box, box_of, index_within, is_offloaded, platform_of, shape_of
+from ..._meta.processes import Team
 from ..._meta.settings import own_settings
 from ..._meta.shapes import static
 from ..._meta.tensor import TensorMeta, known_dtype
 from ..in_memory import shards_of
-from ..processes import Team
 
 # The processes that hold a shard. `None` stands for all, each of which has the array for itself.
 Holders: TypeAlias = tuple[int, ...] | None

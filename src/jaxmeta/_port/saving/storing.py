@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping
 
 from ..._meta.errors import WriteError, printable
+from ..._meta.processes import Team
 from ..moving.execute import execute
 from ..moving.schedule import Schedule
-from ..processes import Team
 from .commit import Commit, Ticket, read_journal
 from .destination import Destination
 from .names import FileNames

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..._meta.dtypes import traits
 from ..._meta.host import HostArray, pack_bits
+from ..._meta.processes import Team
 from ..._meta.tensor import known_dtype
 from ..moving.execute import Scratch
 from ..moving.threads import Threads
-from ..processes import Team
 from .exchange import collect_parts
 from .filling import ModelPart, fill_box
 from .layout import FileLayout

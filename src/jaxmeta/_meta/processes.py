@@ -2,17 +2,19 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from .._meta.errors import MetaError, MismatchError, ReadError, WriteError
-from .._meta.host import HostArray
-from .._meta.placement import is_abstract
-from .._meta.settings import own_settings
+from .errors import MetaError, MismatchError, ReadError, WriteError
+from .host import HostArray
+from .placement import is_abstract
+from .settings import own_settings
+
+T = TypeVar("T")
 
 # A process sends this much at once, which its first device holds twice.
 MAX_EXCHANGE_BYTES = 2**25
@@ -29,14 +31,18 @@ class _Failure(NamedTuple):
     kind: str
     text: str
 
+    def as_error(self, process: int) -> MetaError:
+        return _ERRORS[self.kind](f"process {process} failed: {self.text}")
+
 
 class Team:
     """The processes that hold parts of some arrays. If this one holds all, it is on its own.
 
-    Each of them must make the team, and waits for the others to.
+    Each of them must make the team, and waits for the others to. A team that is made for one quick
+    `pool` need not wait twice, and has `waits=False`.
     """
 
-    def __init__(self, shardings: Iterable[Sharding | None]) -> None:
+    def __init__(self, shardings: Iterable[Sharding | None], *, waits: bool = True) -> None:
         devices: set[jax.Device] = set()
         for sharding in set(shardings):
             if sharding and not is_abstract(sharding) and not sharding.is_fully_addressable:
@@ -49,7 +55,7 @@ class Team:
         self.is_leader = self.own_process == self.processes[0]
         self._has_failed = False
         self._devices = sorted(devices, key=lambda device: device.id)
-        if not self.is_alone:
+        if waits and not self.is_alone:
             # On CPUs the first exchange between some devices waits only 30 s, and later ones far
             # longer. So it is made now, before work that may take one process longer than another.
             self._gather("")
@@ -75,8 +81,29 @@ class Team:
         for process, message in self._gather("").items():
             if message:
                 self._has_failed = True
-                failure = _Failure(*json.loads(message))
-                raise _ERRORS[failure.kind](f"process {process} failed: {failure.text}")
+                raise _Failure(*json.loads(message)).as_error(process)
+
+    def pool(self, find: Callable[[], T]) -> dict[int, T]:
+        """What `find` gives in each process, by its index. If it raises in one, all raise.
+
+        The results travel as JSON, so tuples arrive as lists. Short ones take a single exchange.
+        """
+        if self.is_alone:
+            return {self.own_process: find()}
+        try:
+            message = json.dumps({"found": find()})
+        except Exception as error:
+            self._has_failed = True
+            self._gather_long(json.dumps({"failure": _failure_of(error)}))
+            raise
+        results = {}
+        for process, text in self._gather_long(message).items():
+            outcome = json.loads(text)
+            if "failure" in outcome:
+                self._has_failed = True
+                raise _Failure(*outcome["failure"]).as_error(process)
+            results[process] = outcome["found"]
+        return results
 
     def all_agree(self, message: str) -> bool:
         """Whether every process calls this with the same message."""
@@ -128,6 +155,18 @@ class Team:
             sent = jax.make_array_from_callback(shape, by_sender, lambda _: rows[None])
             received = jax.jit(_identity, out_shardings=by_receiver)(sent)
             return np.asarray(jax.device_get(received.addressable_data(0)))[:, 0]
+
+    def _gather_long(self, message: str) -> dict[int, str]:
+        """`_gather` for messages of any length. Each piece ends in `+` if more is to come."""
+        messages = dict.fromkeys(self.processes, "")
+        is_unfinished = True
+        while is_unfinished:
+            piece, message = message[: _MESSAGE_BYTES - 1], message[_MESSAGE_BYTES - 1 :]
+            pieces = self._gather(piece + ("+" if message else "."))
+            for process, its_piece in pieces.items():
+                messages[process] += its_piece[:-1]
+            is_unfinished = any(its_piece.endswith("+") for its_piece in pieces.values())
+        return messages
 
     def _gather(self, message: str) -> dict[int, str]:
         """Every process's short ASCII message, by its index and in that order."""
