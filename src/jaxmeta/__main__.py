@@ -71,6 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     add = commands.add_parser("show", help="list a checkpoint's or a graph's tensors").add_argument
     add("path", help="a file, a folder or hf://org/model")
     add("--depth", type=int, metavar="N", help="fold what lies deeper than N keys")
+    add("--fold", action="store_true", help="give repeated layers one row")
+    add("--sort", choices=["bytes"], help="put the largest first")
     add("--json", action="store_true", help="print jaxmeta's JSON")
     add("--ops", action="store_true", help="list a graph's operations")
     add("--fsdp", type=int, metavar="N", help="give the bytes per device over N devices")
@@ -149,6 +151,8 @@ def _show(options: argparse.Namespace) -> tuple[str, int]:
         raise MetaError("--fsdp splits tensors, so it does not go with --ops")
     if options.json and options.depth is not None:
         raise MetaError("--depth folds a table, so it does not go with --json")
+    if options.json and (options.fold or options.sort):
+        raise MetaError("--fold and --sort arrange a table, so they do not go with --json")
     source = _open(
         options.path, decode=options.decode, signature=options.signature, needs_graph=options.ops
     )
@@ -167,7 +171,8 @@ def _show(options: argparse.Namespace) -> tuple[str, int]:
             lines += [
                 f"{label} {meta.replace(name=path or meta.name)}" for path, meta in ends.items()
             ]
-    lines += [str(summary(shown, depth=options.depth)), *_notes_on_packing(source)]
+    table = summary(shown, depth=options.depth, fold=options.fold, sort=options.sort)
+    lines += [str(table), *_notes_on_packing(source)]
     lines += _metadata_lines(source)
     return "\n".join(lines), SAME
 

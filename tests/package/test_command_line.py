@@ -38,6 +38,13 @@ def test_show_prints_a_table_or_json(run):
     assert jm.from_json(run("show", "a.safetensors", "--json")[1]) == jm.read("a.safetensors")
 
 
+def test_show_folds_and_sorts(run):
+    layer = {"b": np.zeros(2, "int8"), "w": np.zeros(8, "int8")}
+    jm.save({"h": [layer] * 12}, "deep.safetensors")
+    rows = run("show", "deep.safetensors", "--fold", "--sort", "bytes")[1].splitlines()
+    assert [row.split()[0] for row in rows[2:4]] == ["h/{0..11}/w", "h/{0..11}/b"]
+
+
 def test_fsdp_gives_the_bytes_per_device(run):
     text = run("show", "a.safetensors", "--fsdp", "8")[1]
     assert next(line for line in text.splitlines() if line.startswith("total")).endswith("2.0 KiB")
@@ -73,6 +80,8 @@ def test_diff_takes_diffs_options(run, options, status):
         "show absent",
         "show a.safetensors --ops",
         "show a.safetensors --depth -1",
+        "show a.safetensors --fold --json",
+        "show a.safetensors --sort bytes --json",
         "show a.safetensors --fsdp 0",
         "show a.safetensors --fsdp 99999999999 --json",
         "show a.safetensors --signature x",

@@ -1,3 +1,4 @@
+import collections
 import re
 
 import pytest
@@ -54,6 +55,58 @@ def test_depth_folds_subtrees():
     assert rows(jm.summary(STATE, depth=0))["*"][1] == "6 tensors"
     with pytest.raises(jm.MetaError, match="negative"):
         jm.summary(STATE, depth=-1)
+
+
+def labels(table):
+    return [line.split()[0] for line in re.split(r"\n-[- ]+\n", str(table))[1].splitlines()]
+
+
+def test_rows_are_in_the_trees_order_with_layer_2_before_layer_10():
+    model = collections.namedtuple("Model", "stem blocks head")
+    meta = placed((4,), "f32")
+    tree = model(meta, {f"block_{n}": {"w": meta} for n in (1, 2, 10)}, meta)
+    paths = ["stem", *(f"blocks/block_{n}/w" for n in (1, 2, 10)), "head"]
+    assert labels(jm.summary(tree)) == paths
+    assert labels(jm.summary(tree, depth=2)) == [path.replace("/w", "/*") for path in paths]
+    assert re.findall(r"(\S+):", repr(jm.TreeMeta(tree))) == paths
+
+
+def test_fold_joins_only_rows_that_are_alike_and_keeps_the_totals():
+    weights = [placed((1024,), "f32", "data")] * 9 + [placed((1024,), "f32")] * 2
+    tree = {"h": [{"w": meta} for meta in [*weights, placed((8,), "f32", "data")]]}
+    folded = jm.summary(tree, fold=True)
+    assert labels(folded) == ["h/{0..8}/w", "h/{9..10}/w", "h/11/w"]
+    sizes = ["9,216", "36.0 KiB", "9.0 KiB"]
+    assert rows(folded)["h/{0..8}/w"] == ["float32", "9 × [1024]", "P('data')", *sizes]
+    assert rows(folded)["total"] == rows(jm.summary(tree))["total"]
+    by_layer = rows(jm.summary(tree, depth=2, fold=True))
+    assert by_layer["h/{0..8}/*"] == ["float32", "9 tensors", "P('data')", *sizes]
+
+
+def test_sort_puts_the_largest_row_first():
+    tree = {"a": TensorMeta(("n",), "f32"), "big": TensorMeta((5,), "f32")}
+    tree |= {f"h{n}": TensorMeta((8,), "int8") for n in (1, 2, 10)}
+    assert labels(jm.summary(tree, sort="bytes")) == ["big", "h1", "h2", "h10", "a"]
+    assert labels(jm.summary(tree, sort="bytes", fold=True)) == ["h{1..2,10}", "big", "a"]
+    with pytest.raises(jm.MetaError, match="sort is \"bytes\" or None, found 'size'"):
+        jm.summary(tree, sort="size")
+
+
+def test_a_graphs_operations_fold_and_sort():
+    operations = []
+    for layer in range(12):
+        for name, size in (("norm", 2), ("dense", 8)):
+            outputs = [TensorMeta((size,), "int8", name=f"{name}{layer}")]
+            options = {"name": f"h{layer}/{name}", "order": len(operations), "flops": size}
+            operations.append(jm.OperationMeta([], outputs, type=name, **options))
+    graph = jm.GraphMeta({}, {}, operations)
+    folded = jm.summary(graph, fold=True)
+    assert labels(folded) == ["0,", "1,"]
+    assert rows(folded)["1, ..."] == ["h{0..11}/dense", "12 × dense", "int8[8]", "96 B", "96"]
+    assert labels(jm.summary(graph, fold=True, sort="bytes")) == ["1,", "0,"]
+    assert labels(jm.summary(graph, sort="bytes"))[:3] == ["1", "3", "5"]
+    scopes = rows(jm.summary(graph, depth=1, fold=True))
+    assert scopes["0-1, ..."] == ["h{0..11}/*", "12 × 2 operations", "120 B", "120"]
 
 
 def test_unknown_sizes_are_never_zero():

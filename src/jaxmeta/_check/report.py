@@ -6,6 +6,7 @@ import types
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from .._meta.display import Renderer, treescope_view
 from .._meta.dtypes import dtype_name, unpickled_dtype
 from .._meta.errors import printable
 from .._meta.folding import Fold, folds_of
@@ -135,6 +136,9 @@ class Diff(tuple[Mismatch, ...]):
 
     def __repr__(self) -> str:
         return self._format(_FOLDED_LINES_SHOWN if self._lines else _LINES_SHOWN)
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> object:
+        return treescope_view(self, path, subtree_renderer)
 
     def _text(self, index: int) -> str:
         return self._wordings.get(index) or contrast(self[index])

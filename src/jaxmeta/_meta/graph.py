@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import jax
 
+from .display import Renderer, treescope_view
 from .errors import MetaError, UnknownNameError, locating, printable, suggestions
 from .flops import Flops, as_flops, total
 from .shapes import Bindings, as_bindings, as_int, bind_dim, dim_names
@@ -226,6 +227,9 @@ class GraphMeta(Record):
             f"GraphMeta({name}inputs: {len(self.inputs):,}, outputs: {len(self.outputs):,}, "
             f"constants: {len(self.constants):,}, operations: {len(self.operations):,})"
         )
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> object:
+        return treescope_view(self, path, subtree_renderer)
 
     def __hash__(self) -> int:
         return _hash_of(self)

@@ -16,6 +16,7 @@ from . import placement
 from .arrays import ArraySpec, Shaped, is_array, spec_of_array
 from .bounds import Bounds, as_bounds, format_bounds, identity_of, map_bounds, narrowed
 from .described import Described
+from .display import Renderer, treescope_view
 from .dtypes import (
     STRING,
     DType,
@@ -402,6 +403,9 @@ class TensorMeta(Described):
             text = format_bounds(value) if name == "bounds" else repr(value)
             shown.append(f"{name}={text}")
         return f"TensorMeta({', '.join(shown)})"
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> object:
+        return treescope_view(self, path, subtree_renderer)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TensorMeta):

@@ -15,9 +15,11 @@ from . import placement
 from .arrays import Shaped, is_array, is_number, is_tensor
 from .containers import refuse_tie, require_no_hidden_tensors
 from .described import DescribedTree
+from .display import Renderer, html_view, treescope_view
 from .errors import MetaError, UnknownNameError, located, printable, suggestions
 from .flat import FlatTree
 from .flax_boxes import annotations_in
+from .folding import natural_key, natural_order
 from .lookup import PathIndex
 from .paths import OnEnd, flatten_with_paths, join, matches
 from .shapes import as_bindings
@@ -335,11 +337,21 @@ class TreeMeta(DescribedTree):
         if not self:
             return "TreeMeta()"
         lines = []
-        for path, meta in zip(self.keys()[:_LINES_SHOWN], self.values(), strict=False):
+        for index in natural_order(self.keys())[:_LINES_SHOWN]:
+            path, meta = self.keys()[index], self.values()[index]
             lines.append(f"  {printable(path)}: {altered(meta, name=None)}\n")
         if len(self) > _LINES_SHOWN:
             lines.append(f"  ... and {len(self) - _LINES_SHOWN:,} more\n")
         return f"TreeMeta(\n{''.join(lines)})"
+
+    def _repr_html_(self) -> str | None:
+        return html_view(self)
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> object:
+        return treescope_view(self, path, subtree_renderer)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return sorted(_index_of(self).spans, key=natural_key)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TreeMeta):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from .._check.checks import check
+from .._meta.display import Renderer
 from .._meta.errors import MetaError, locating
 from .._meta.host import HostArray, as_array
 from .._meta.placement import respec, splits_of
@@ -181,6 +182,12 @@ class Quantized:
             text = meta_of(child) if hasattr(child, "dtype") else repr(child)
             shown.append(f"{name}={text}")
         return f"Quantized({', '.join(shown)})"
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> object:
+        from treescope.repr_lib import render_object_constructor
+
+        children = {name: getattr(self, name) for name in _CHILDREN}
+        return render_object_constructor(type(self), children, path, subtree_renderer)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], Scheme]:
         key = jax.tree_util.GetAttrKey

@@ -31,6 +31,11 @@ def known_sizes(meta: TensorMeta) -> KnownSizes:
     return KnownSizes(meta.size, nbytes, nbytes_per_device)
 
 
+def known_bytes(metas: Iterable[TensorMeta]) -> int:
+    """The bytes of the tensors whose metas tell them."""
+    return sum(known_sizes(meta).nbytes or 0 for meta in metas)
+
+
 class Tally:
     """The totals of some tensors, as text. A meta that several of them share is measured once."""
 

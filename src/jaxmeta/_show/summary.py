@@ -1,42 +1,62 @@
 """`summary`: what a tree's tensors are, and the memory that they take."""
 
 import collections
-import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
-from jax.sharding import NamedSharding, Sharding
-
-from .._meta.bounds import format_bounds
 from .._meta.dtypes import dtype_name
-from .._meta.errors import MetaError, format_bytes
-from .._meta.flat import FlatTree
+from .._meta.errors import MetaError
+from .._meta.folding import folds_of, natural_order
 from .._meta.graph import GraphMeta
-from .._meta.placement import format_mesh, format_sharding, is_offloaded, splits_of
-from .._meta.shapes import as_int, format_shape
+from .._meta.placement import is_offloaded
+from .._meta.shapes import as_int
 from .._meta.tensor import TensorMeta
 from .._meta.tree import flat_view
 from .._meta.types import PyTree
-from .._meta.value import per_value
 from .operations import operations_table
-from .sizes import Tally, counted, known_sizes
+from .rows import (
+    HEADER,
+    notes_on,
+    repeated_cells,
+    shared,
+    size_cells,
+    subtree_cells,
+)
+from .sizes import Tally, counted, known_bytes
 from .table import Cells, SummaryTable
 
-_HEADER = ("path", "dtype", "shape", "sharding", "elements", "bytes", "per device")
-_REPLICATED_SHOWN = 3
+
+class _Row(NamedTuple):
+    label: str
+    metas: list[TensorMeta]
+    is_subtree: bool
+
+    def cells(self) -> Cells:
+        return subtree_cells(self.metas) if self.is_subtree else repeated_cells(self.metas)
 
 
-def summary(metas: PyTree, *, depth: int | None = None) -> SummaryTable:
+def summary(
+    metas: PyTree,
+    *,
+    depth: int | None = None,
+    fold: bool = False,
+    sort: Literal["bytes"] | None = None,
+) -> SummaryTable:
     """A table of tensors and their logical bytes, or of a graph's operations.
 
     Args:
         metas: A meta, a tree of metas and arrays, or a `GraphMeta`.
         depth: How many keys of a path, or scopes of a name, to show. What is deeper shares a row.
+        fold: Whether rows that differ only in the numbers in their names, as those of repeated
+            layers do, become one row with their totals.
+        sort: `"bytes"` puts the largest first. Otherwise the order is the tree's, with layer 2
+            before layer 10, or the graph's.
 
     Returns:
         A table to print, or to show in a notebook.
 
     Raises:
-        MetaError: `depth` is negative.
+        MetaError: `depth` is negative, or `sort` is neither `"bytes"` nor `None`.
 
     >>> print(jm.summary({"w": jm.TensorMeta((256, 4), "float32")}))
     path   dtype    shape     sharding  elements    bytes  per device
@@ -48,46 +68,55 @@ def summary(metas: PyTree, *, depth: int | None = None) -> SummaryTable:
     """
     if depth is not None and as_int(depth, "depth is an int") < 0:
         raise MetaError(f"depth cannot be negative, found {depth}")
+    if sort not in (None, "bytes"):
+        raise MetaError(f'sort is "bytes" or None, found {sort!r}')
     if isinstance(metas, GraphMeta):
-        return operations_table(metas, depth)
+        return operations_table(metas, depth, fold=fold, by_bytes=sort == "bytes")
     tree = flat_view(metas)
-    return SummaryTable(_HEADER, [_rows(tree, depth), _totals(tree)], _notes(tree), numbers=3)
+    order = natural_order(tree.paths)
+    paths = [tree.paths[index] for index in order]
+    tensors = shared(tree.metas[index] for index in order)
+    rows = _rows(paths, tensors, depth)
+    if fold:
+        rows = _folded(rows)
+    if sort == "bytes":
+        rows.sort(key=lambda row: known_bytes(row.metas), reverse=True)
+    body: list[Cells] = [(row.label, *row.cells()) for row in rows]
+    sections = [body, _totals(tensors)]
+    return SummaryTable(HEADER, sections, notes_on(paths, tensors), numbers=3)
 
 
-def _rows(tree: FlatTree, depth: int | None) -> list[Cells]:
-    # A folded row's key is its label. Any other row's is its tensor's index, as paths may repeat.
-    groups: dict[str | int, list[TensorMeta]] = collections.defaultdict(list)
-    for index, (path, meta) in enumerate(zip(tree.paths, tree.metas, strict=True)):
+def _rows(paths: Sequence[str], metas: Sequence[TensorMeta], depth: int | None) -> list[_Row]:
+    rows = []
+    subtrees: dict[str, _Row] = {}
+    for path, meta in zip(paths, metas, strict=True):
         keys = path.split("/")
-        if depth is not None and len(keys) > depth:
-            groups["/".join([*keys[:depth], "*"])].append(meta)
-        else:
-            groups[index].append(meta)
-    rows: list[Cells] = []
-    for key, metas in groups.items():
-        if isinstance(key, int):
-            rows.append((tree.paths[key] or "(root)", *_cells(metas[0])))
-        else:
-            tally = Tally(metas)
-            dtype, sharding = tally.common(_dtype), tally.common(_sharding)
-            rows.append((key, dtype, counted(tally.count, "tensor"), sharding, *_sizes(tally)))
+        if depth is None or len(keys) <= depth:
+            rows.append(_Row(path or "(root)", [meta], is_subtree=False))
+            continue
+        label = "/".join([*keys[:depth], "*"])
+        if label not in subtrees:
+            subtrees[label] = _Row(label, [], is_subtree=True)
+            rows.append(subtrees[label])
+        subtrees[label].metas.append(meta)
     return rows
 
 
-@per_value
-def _cells(meta: TensorMeta) -> Cells:
-    """One tensor's row, without its path."""
-    shape = format_shape(meta.shape)
-    if meta.layout:
-        shape += f" {meta.layout}"
-    return _dtype(meta), shape, _sharding(meta), *_sizes(Tally([meta]))
+def _folded(rows: Sequence[_Row]) -> list[_Row]:
+    folded = []
+    for label, indices in folds_of([row.label for row in rows], [row.cells() for row in rows]):
+        metas = []
+        for index in indices:
+            metas += rows[index].metas
+        folded.append(_Row(label, metas, rows[indices[0]].is_subtree))
+    return folded
 
 
-def _totals(tree: FlatTree) -> list[Cells]:
+def _totals(metas: Sequence[TensorMeta]) -> list[Cells]:
     by_dtype = collections.defaultdict(list)
     on_devices = []
     offloaded = []
-    for meta in tree.metas:
+    for meta in metas:
         by_dtype[dtype_name(meta.dtype)].append(meta)
         if is_offloaded(meta.sharding):
             offloaded.append(meta)
@@ -98,9 +127,9 @@ def _totals(tree: FlatTree) -> list[Cells]:
     if len(by_dtype) > 1:
         for dtype in sorted(by_dtype):
             rows.append(_total_row("", dtype, by_dtype[dtype]))
-        rows.append(_total_row("total", "", tree.metas))
+        rows.append(_total_row("total", "", metas))
     else:
-        rows.append(_total_row("total", next(iter(by_dtype), ""), tree.metas))
+        rows.append(_total_row("total", next(iter(by_dtype), ""), metas))
     if offloaded:
         rows.append(_total_row("on devices", "", on_devices))
         rows.append(_total_row("offloaded to host", "", offloaded))
@@ -109,62 +138,4 @@ def _totals(tree: FlatTree) -> list[Cells]:
 
 def _total_row(label: str, dtype: str, metas: Iterable[TensorMeta]) -> Cells:
     tally = Tally(metas)
-    return label, dtype, counted(tally.count, "tensor"), "", *_sizes(tally)
-
-
-def _notes(tree: FlatTree) -> list[str]:
-    meshes = set()
-    replicating: set[Sharding] = set()
-    for sharding in {meta.sharding for meta in tree.metas}:
-        if isinstance(sharding, NamedSharding):
-            meshes.add(format_mesh(sharding.mesh))
-            if _replicates(sharding):
-                replicating.add(sharding)
-
-    replicated = []
-    unknown_count = 0
-    for path, meta in zip(tree.paths, tree.metas, strict=True):
-        nbytes = known_sizes(meta).nbytes
-        if nbytes is None:
-            unknown_count += 1
-        elif nbytes and meta.sharding in replicating:
-            replicated.append((path, nbytes))
-
-    notes = []
-    if meshes:
-        notes.append(f"Sharded on {' and '.join(sorted(meshes))}.")
-    if replicated:
-        largest = heapq.nlargest(_REPLICATED_SHOWN, replicated, key=lambda item: item[1])
-        listing = ", ".join(f"{path} ({format_bytes(nbytes)})" for path, nbytes in largest)
-        notes.append(f"Largest of {len(replicated):,} replicated: {listing}.")
-    if unknown_count:
-        total = len(tree.metas)
-        notes.append(f"? stands for unknown sizes: {unknown_count:,} of {total:,} tensors.")
-    notes.append("Logical bytes of state: a device may pad them, and a step needs more.")
-    return notes
-
-
-def _replicates(sharding: NamedSharding) -> bool:
-    """Whether each of several devices holds the whole tensor."""
-    for axes in splits_of(sharding.spec):
-        for axis in axes:
-            if sharding.mesh.shape[axis] != 1:
-                return False
-    return sharding.num_devices > 1
-
-
-def _dtype(meta: TensorMeta) -> str:
-    text = dtype_name(meta.dtype)
-    if meta.quant:
-        text += " quantized"
-    if meta.bounds:
-        text += f" in {format_bounds(meta.bounds)}"
-    return text
-
-
-def _sharding(meta: TensorMeta) -> str:
-    return format_sharding(meta.sharding, with_mesh=False)
-
-
-def _sizes(tally: Tally) -> Cells:
-    return tally.elements(), tally.nbytes(), tally.per_device()
+    return label, dtype, counted(tally.count, "tensor"), "", *size_cells(tally)

@@ -5,6 +5,7 @@ import html
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+from .._meta.display import Renderer, treescope_view
 from .._meta.errors import printable
 
 if TYPE_CHECKING:
@@ -52,6 +53,9 @@ class SummaryTable:
             lines.extend(map(line, section))
         lines.extend(map(printable, self.notes))
         return "\n".join(lines)
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Renderer) -> object:
+        return treescope_view(self, path, subtree_renderer)
 
     def __rich__(self) -> "Text":
         from rich.text import Text
