@@ -1,6 +1,6 @@
 """A tree in a notebook, in IPython's completer and in treescope."""
 
-import html
+import html.parser
 import importlib.util
 import pickle
 import random
@@ -194,7 +194,11 @@ def test_treescope_offers_paths_that_lead_somewhere_and_keeps_names_as_text(tree
     offered = set(re.findall(r"data-copy=.\['([\w/]+)'\]", html.unescape(page)))
     assert offered == {"embed", "layers/0", "layers/0/b", "layers/0/mlp/up/w"}
     odd = jm.TreeMeta({'"><blink>': meta(1)})
-    assert "<blink>" not in treescope.render_to_html(odd, compressed=False)
+    parser, tags = html.parser.HTMLParser(), []
+    parser.handle_starttag = lambda tag, attributes: tags.append(tag)
+    parser.feed(treescope.render_to_html(odd, compressed=False))
+    assert "span" in tags
+    assert "blink" not in tags
 
 
 def test_treescope_shows_other_values_without_their_private_fields(treescope):
