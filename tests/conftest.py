@@ -1,5 +1,5 @@
 import contextlib
-import importlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import pytest
 from helpers.meshes import MESHES, make_mesh
+from helpers.paths import ROOT
 from helpers.processes import python_environment
 from hypothesis import HealthCheck, settings
 
@@ -79,6 +80,21 @@ def x64(request):
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def transformers(torch):
+    torch.manual_seed(0)
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="session")
+def llama():
+    """The module examples/llama.py."""
+    spec = importlib.util.spec_from_file_location("llama", ROOT / "examples/llama.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @pytest.fixture

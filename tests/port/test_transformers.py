@@ -3,88 +3,20 @@
 The models are tiny and random. JAXMETA_HUB=1 downloads SmolLM2 and GPT-2 and uses those.
 """
 
-import importlib.util
 import json
-import os
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers.hub_models import USES_HUB, from_hub, gpt2_source, opened, tiny_llama
+from helpers.hub_ports import GPT2_RULES, gpt2_logits, gpt2_metas
 from helpers.packing import PACKERS
 from helpers.paths import ROOT
 
 import jaxmeta as jm
 
-USES_HUB = os.environ.get("JAXMETA_HUB") == "1"
 TOKENS = np.random.default_rng(0).integers(60, size=(2, 24))
-# The hub's GPT-2 has no prefix, and has its attention masks among its weights.
-H = "" if USES_HUB else "transformer."
-GPT2_RULES = [
-    jm.Rule(
-        H + "h.{l}.attn.c_attn.weight",
-        ["h/{l}/q", "h/{l}/k", "h/{l}/v"],
-        "d (h k + h k + h k) -> d h k",
-    ),
-    jm.Rule(
-        H + "h.{l}.attn.c_attn.bias",
-        [f"h/{{l}}/{x}_bias" for x in "qkv"],
-        "(h k + h k + h k) -> h k",
-    ),
-    jm.Rule(H + "wte.weight", "head", "v d -> d v"),
-    jm.Rule(H + "{*p}", "{*p}"),
-    jm.Rule("h.*.attn.bias", None, optional=True),
-]
-
-
-@pytest.fixture
-def transformers(torch):
-    torch.manual_seed(0)
-    return pytest.importorskip("transformers")
-
-
-@pytest.fixture(scope="module")
-def llama():
-    spec = importlib.util.spec_from_file_location("llama", ROOT / "examples/llama.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def save_tiny(transformers, config, folder, dtype):
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        parameter.data.normal_(0, 0.2)
-    model.to(dtype).save_pretrained(folder)
-    return folder
-
-
-def tiny_llama(transformers, torch, folder, *, is_tied=True):
-    config = transformers.LlamaConfig(
-        vocab_size=64,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=11,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=is_tied,
-    )
-    return save_tiny(transformers, config, folder, torch.bfloat16)
-
-
-def from_hub(name):
-    from huggingface_hub import snapshot_download
-
-    return ROOT / snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
-
-
-def opened(transformers, torch, folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model
 
 
 def assert_same_logits(ours, model, torch):
@@ -121,55 +53,11 @@ def test_a_llama(transformers, torch, llama, auto_mesh, tmp_path, is_tied):
     assert_saved_back(params, llama.RULES, source, tmp_path / "saved", transformers, torch)
 
 
-def gpt2_metas(config):
-    def weight(*shape):
-        return jm.TensorMeta(shape, "float32")
-
-    def dense(rows, columns):
-        return {"weight": weight(rows, columns), "bias": weight(columns)}
-
-    norm, heads = {"weight": weight("d"), "bias": weight("d")}, (config.n_head, "k")
-    layer = {
-        **dict.fromkeys("qkv", weight("d", *heads)),
-        **{f"{name}_bias": weight(*heads) for name in "qkv"},
-        "attn": {"c_proj": dense("d", "d")},
-        "mlp": {"c_fc": dense("d", "4*d"), "c_proj": dense("4*d", "d")},
-        "ln_1": norm,
-        "ln_2": norm,
-    }
-    tables = {"wte": {"weight": weight("v", "d")}, "wpe": {"weight": weight("positions", "d")}}
-    return tables | {"h": [layer] * config.n_layer, "ln_f": norm, "head": weight("d", "v")}
-
-
-@jax.numpy_rank_promotion("allow")
-def gpt2_logits(params):
-    def normalize(x, norm):
-        return jax.nn.standardize(x, algorithm="stable") * norm["weight"] + norm["bias"]
-
-    def dense(x, layer):
-        return x @ layer["weight"] + layer["bias"]
-
-    x = params["wte"]["weight"][TOKENS] + params["wpe"]["weight"][: TOKENS.shape[1]]
-    for layer in params["h"]:
-        y = normalize(x, layer["ln_1"])
-        qkv = (jnp.einsum("bsd,dhk->bshk", y, layer[n]) + layer[f"{n}_bias"] for n in "qkv")
-        seen = jax.nn.dot_product_attention(*qkv, is_causal=True)
-        x += dense(seen.reshape(x.shape), layer["attn"]["c_proj"])
-        y = jax.nn.gelu(dense(normalize(x, layer["ln_2"]), layer["mlp"]["c_fc"]))
-        x += dense(y, layer["mlp"]["c_proj"])
-    return normalize(x, params["ln_f"]) @ params["head"]
-
-
 def test_a_gpt2_with_fused_qkv_and_a_tied_head(transformers, torch, tmp_path):
-    if USES_HUB:
-        source = from_hub("openai-community/gpt2")
-    else:
-        sizes = {"vocab_size": 64, "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 32}
-        config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-        source = save_tiny(transformers, config, tmp_path / "tiny", torch.float32)
+    source = gpt2_source(transformers, torch, tmp_path / "tiny")
     model = opened(transformers, torch, source)
     params = jm.load(gpt2_metas(model.config), source, rules=GPT2_RULES, device="cpu")
-    assert_same_logits(gpt2_logits(params), model, torch)
+    assert_same_logits(gpt2_logits(params, TOKENS), model, torch)
     assert_saved_back(params, GPT2_RULES, source, tmp_path / "saved", transformers, torch)
 
 
