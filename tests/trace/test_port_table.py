@@ -87,3 +87,11 @@ def test_a_mistake_is_blamed_on_its_product_in_the_plain_port(name):
     assert diff
     step = int(diff[0].path.split()[0])
     assert port.model.STEPS[step] == MISTAKES[name].product, diff
+
+
+def test_a_factor_that_may_be_meant_is_reported_with_the_next_step_that_departs():
+    port = Port(decoder, folds_scale=True, is_causal=False)
+    keys = dict(zip(decoder.STEPS, jax_recording(decoder), strict=True))
+    diff = jm.compare(jax_recording(decoder), *port.build())
+    assert diff[0].path == keys["0.q"]
+    assert f"times 0.5.\nIf that is meant, the port departs at {keys['0.mix']}." in str(diff)

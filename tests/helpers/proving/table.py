@@ -36,7 +36,8 @@ class Mistake:
 
     A product is one of the model's `STEPS`. A layer's second use ends in " again". Where the port
     has made one operation of two steps, `layer` has both, with " or " between them. `product` is
-    None if the port computes none of the plain port's products up to its mistake.
+    None if the port computes none of the plain port's products up to its mistake, or if it returns
+    the last of them as it is, like a port of a part of the model.
     """
 
     port: Port
@@ -92,6 +93,7 @@ O_NOT_TRANSPOSED = transposed("layers.1.attn.o.weight")
 Q_NOT_TRANSPOSED = transposed("layers.1.attn.q.weight")
 GATE_FOR_UP = swapped("layers.1.mlp.gate.", "layers.1.mlp.up.")
 Q_FOR_K = swapped("layers.1.attn.q.", "layers.1.attn.k.")
+K_FOR_V = swapped("layers.2.attn.k.", "layers.2.attn.v.")
 FLIPPED_KERNEL = flipped("down.first.conv.weight")
 
 # The same values in another order agree, so a wrong order departs where they are next mixed.
@@ -99,11 +101,7 @@ DECODER_MISTAKES = {
     "o not transposed": Mistake(Port(decoder, O_NOT_TRANSPOSED), "layers.1.attn.o:output", "1.o"),
     # The keys and values come later, and agree.
     "q not transposed": Mistake(Port(decoder, Q_NOT_TRANSPOSED), "layers.1.attn.q:output", "1.q"),
-    "k and v swapped": Mistake(
-        Port(decoder, swapped("layers.2.attn.k.", "layers.2.attn.v.")),
-        "layers.2.attn.o:input",
-        "2.scores",
-    ),
+    "k and v swapped": Mistake(Port(decoder, K_FOR_V), "layers.2.attn.o:input", "2.scores"),
     "heads merged in the wrong order": Mistake(
         Port(decoder, merges_heads_last=True), "layers.0.attn.o:output", "0.o"
     ),
@@ -150,7 +148,7 @@ ENCODER_MISTAKES = {
     "no bias": Mistake(
         Port(encoder, zeroed("layers.1.mlp.up.bias")), "layers.1.mlp.up:output", "1.down"
     ),
-    "no bias in the head": Mistake(Port(encoder, zeroed("head.bias")), "head:output", "output"),
+    "no bias in the head": Mistake(Port(encoder, zeroed("head.bias")), "head:output", None),
     "unbiased variance": Mistake(Port(encoder, ddof=1), "layers.0.attn_norm:output", "0.q"),
     "norms swapped": Mistake(
         Port(encoder, swapped("layers.1.attn_norm.", "layers.1.mlp_norm.")),
@@ -230,8 +228,9 @@ REARRANGED_MISTAKES = {
     "RMS norms folded, o not transposed": Mistake(
         Port(decoder, O_NOT_TRANSPOSED, folds_norms=True), "layers.1.attn.o:output", "1.o"
     ),
-    "scale folded into q, no causal mask": Mistake(
-        Port(decoder, folds_scale=True, is_causal=False), "layers.0.attn.o:input", "0.mix"
+    # The plain port's q, k and v have one name, so nothing tells that q's factor is meant.
+    "scale folded into q, k and v swapped": Mistake(
+        Port(decoder, K_FOR_V, folds_scale=True), "layers.2.attn.o:input", "2.q"
     ),
     "MLP split over devices, o not transposed": Mistake(
         Port(decoder, O_NOT_TRANSPOSED, loop="scan", splits_mlp_over_devices=True),
@@ -252,7 +251,7 @@ REARRANGED_MISTAKES = {
         Port(encoder, fuses_qkv=True, activation=jax.nn.gelu), "layers.0.mlp.down:input", "0.down"
     ),
     "layer norms folded, q and k swapped": Mistake(
-        Port(encoder, Q_FOR_K, folds_norms=True), "layers.1.attn.o:input", "1.mix"
+        Port(encoder, Q_FOR_K, folds_norms=True), "layers.1.attn.o:input", "1.q"
     ),
     "patches as a product, flattened with channels last": Mistake(
         Port(encoder, embeds_by_product=True, flattens_patches_channels_last=True),
@@ -260,7 +259,7 @@ REARRANGED_MISTAKES = {
         "patch",
     ),
     "last norm on one token, no bias in the head": Mistake(
-        Port(encoder, zeroed("head.bias"), normalizes_one_token=True), "head:output", "output"
+        Port(encoder, zeroed("head.bias"), normalizes_one_token=True), "head:output", None
     ),
     "vmap, kernel flipped": Mistake(
         Port(convnet, FLIPPED_KERNEL, wrap="vmap"), "down.first.conv:output", "down.first"
@@ -274,7 +273,7 @@ REARRANGED_MISTAKES = {
         "down.first",
     ),
     "batch norms folded, no bias in the head": Mistake(
-        Port(convnet, zeroed("head.bias"), folds_norms=True), "head:output", "output"
+        Port(convnet, zeroed("head.bias"), folds_norms=True), "head:output", None
     ),
     "batch norms folded, kernel flipped": Mistake(
         Port(convnet, FLIPPED_KERNEL, folds_norms=True),

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .distances import SORTING_GAIN, estimates, normalized
+from .distances import SORTING_GAIN, estimates, estimates_but_for_factor
 from .flow import Flow
 from .survey import Pair, Targets
 
@@ -29,7 +29,7 @@ _IMPLAUSIBLE_RECOVERY = 10
 
 
 class Blame:
-    """Chooses each step's counterpart. Within `tolerance` it agrees, and within `near` it is plain."""
+    """Chooses a step's counterpart. It agrees within `tolerance`, and is plain within `near`."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Blame:
             for pair in [*measured.get(target, ()), *filter(None, [nearest])]:
                 tier = self._tier(target, pair)
                 if tier is not None:
-                    ranked.append((tier, self._rank_in_tier(pair), pair.number, pair))
+                    ranked.append((tier, self._rank_in_tier(target, pair), pair.number, pair))
             if ranked:
                 chosen[target] = min(ranked, key=lambda entry: entry[:3])[-1]
         self._drop_inputs_that_layers_recover_from(chosen)
@@ -109,14 +109,15 @@ class Blame:
         wanted = self._targets.sketches[target]
         # The last is there since a sketch does not show that a value is not finite.
         shortlist = set(own[-1:])
-        for numbers, ignores_factor in ((own, False), (suspects, False), (allowed, True)):
+        for numbers, estimator in (
+            ([number for number in own if flow.depth[number] <= 1], estimates),
+            (own, estimates),
+            (suspects, estimates),
+            (allowed, estimates_but_for_factor),
+        ):
             if numbers:
-                sketches = np.stack([flow.values[number].sketch for number in numbers])
-                if ignores_factor:
-                    both = estimates(normalized(wanted), normalized(sketches))
-                else:
-                    both = estimates(wanted, sketches)
-                for estimate in both:
+                sketches = np.stack([flow.sketch_of(number) for number in numbers])
+                for estimate in estimator(wanted, sketches):
                     shortlist.update(numbers[row] for row in np.argsort(estimate)[:2])
         return sorted(shortlist)
 
@@ -138,12 +139,15 @@ class Blame:
             return 0
         return 3 if math.isfinite(found.error) else 1
 
-    def _rank_in_tier(self, pair: Pair) -> float:
+    def _rank_in_tier(self, target: int, pair: Pair) -> tuple[int, float]:
         found = pair.distance
-        if not found.is_correlated:
-            return SORTING_GAIN * found.in_any_order
-        # Of a value and its multiples, the one that needs no factor comes first.
-        return min(found.remoteness, found.but_for_factor + self._near)
+        if found.is_correlated:
+            # Of a value and its multiples, the one that needs no factor comes first.
+            return 0, min(found.remoteness, found.but_for_factor + self._near)
+        # The numbers say little here. But a layer's output, or a product, is the next one made.
+        is_input = self._targets.steps[target].layer_and_side()[1] == "input"
+        products_too_many = 0 if is_input else max(0, self._flow.depth[pair.number] - 1)
+        return products_too_many, SORTING_GAIN * found.in_any_order
 
     def _drop_inputs_that_layers_recover_from(self, chosen: dict[int, Pair]) -> None:
         """If a layer's output is far nearer than its input, the port has fused it with another."""
@@ -155,9 +159,9 @@ class Blame:
                 inputs[layer].append(target)
             elif side == "output":
                 for source in inputs.pop(layer, ()):
-                    if source in chosen and target in chosen:
-                        if self._recovers(chosen[source], chosen[target]):
-                            recovered.add(source)
+                    are_paired = source in chosen and target in chosen
+                    if are_paired and self._recovers(chosen[source], chosen[target]):
+                        recovered.add(source)
         for target in recovered:
             del chosen[target]
 

@@ -176,7 +176,11 @@ def estimates(expected: HostArray, found: HostArray) -> tuple[HostArray, HostArr
     return relative[..., 0], relative[..., 1]
 
 
-def normalized(sketches: HostArray) -> HostArray:
-    """Sketches that are the same for any positive multiple of an array."""
+def estimates_but_for_factor(expected: HostArray, found: HostArray) -> tuple[HostArray, HostArray]:
+    """The same, for the multiple of each found array that is nearest."""
     with np.errstate(all="ignore"):
-        return np.asarray(sketches / np.linalg.norm(sketches, axis=-1, keepdims=True))
+        expected = expected / np.linalg.norm(expected, axis=-1, keepdims=True)
+        found = found / np.linalg.norm(found, axis=-1, keepdims=True)
+    in_order, in_any_order = estimates(expected, found)
+    negated, _ = estimates(expected, -found)
+    return np.minimum(in_order, negated), in_any_order

@@ -1,4 +1,4 @@
-"""From a recording and a port to the error of each step, and what is known of the first wrong one."""
+"""From a recording and a port to each step's error, and what is known of the first wrong one."""
 
 import dataclasses
 import math
@@ -64,8 +64,7 @@ def find(steps: Sequence[RecordedStep], program: Program, rtol: float, rounding:
     notes = _notes_on_outputs(wrong, targets, tolerance)
     pair = counterparts.get(targets.target_of[first]) if first < len(steps) else None
     if pair is not None and blame.is_multiple(pair):
-        factor = pair.distance.factor
-        notes.insert(0, f"The port's values there are the recorded ones times {factor:.6g}.")
+        notes[:0] = _notes_on_factor(pair, errors, counterparts, targets, blame)
     notes += _notes_on_order(first, targets, counterparts, flow, rtol)
     for number in unbounded:
         if number in measured.with_nan or number in measured.with_infinity:
@@ -121,7 +120,7 @@ def _notes_on_inner_steps(verdicts: Sequence[OutputVerdict], targets: Targets) -
             if step.is_output:
                 return []
             keys.append(step.key)
-    return [f"The port gives {keys[-1]}, and none of the recorded outputs."]
+    return [f"The port gives {keys[-1]}, and none of the recorded outputs: it stops there."]
 
 
 def _notes_on_outputs(
@@ -143,6 +142,22 @@ def _notes_on_outputs(
         elif verdict.distance.is_reordered and verdict.distance.error <= tolerance:
             notes.append(f"{port} has the same values as the recorded one, in another order.")
     return notes[:3]
+
+
+def _notes_on_factor(
+    pair: Pair,
+    errors: Mapping[int, StepError],
+    counterparts: Mapping[int, Pair],
+    targets: Targets,
+    blame: Blame,
+) -> list[str]:
+    """A port may scale a weight on purpose. Its values cannot tell that from a mistake."""
+    notes = [f"The port's values there are the recorded ones times {pair.distance.factor:.6g}."]
+    for target, later in counterparts.items():
+        if errors[target].departs and not blame.is_multiple(later):
+            notes.append(f"If that is meant, the port departs at {targets.steps[target].key}.")
+            break
+    return notes
 
 
 def _notes_on_order(

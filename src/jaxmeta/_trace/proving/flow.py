@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+from ..._meta.arrays import HostArray
 from .stepping import STEP_OPERATIONS
 from .survey import SeenValue
 
@@ -82,6 +83,11 @@ class Flow:
                 self.cleared_by[parent] = min(self.cleared_by[parent], cleared_by)
                 self.leaks[parent] |= passes_on
                 first_use[parent] = min(first_use.get(parent, math.inf), self.follows[number])
+
+    def sketch_of(self, number: int) -> HostArray:
+        sketch = self.values[number].sketch
+        assert sketch is not None, "only a value that has a step's size is asked for"
+        return sketch
 
     def is_cleared(self, number: int) -> bool:
         return math.isfinite(self.cleared_by[number])

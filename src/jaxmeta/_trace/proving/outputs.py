@@ -49,7 +49,7 @@ def _judge(name: str, output: Computed, targets: Targets, rtol: float) -> Output
     # An output most often stands for the recorded one of the same name.
     returned.sort(key=lambda position: targets.steps[position].name != name)
 
-    wrong = []
+    wrong: list[tuple[tuple[bool, float, int], OutputVerdict]] = []
     for position in (*returned, *reversed(others)):
         step = targets.steps[position]
         if step.array.size != output.operand.size:

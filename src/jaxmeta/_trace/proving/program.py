@@ -10,7 +10,7 @@ from ..._meta.arrays import HostArray, has_values, is_concrete, is_tensor, requi
 from ..._meta.errors import MetaError
 from ..._meta.host import to_numpy
 from ..._meta.paths import flatten_with_paths, join
-from ..._meta.settings import is_tracing
+from ..._meta.settings import config, is_tracing
 from ..._meta.tensor import TensorMeta
 from ..._meta.types import PyTree
 from ..calls import JaxprBody, bodies_of, callee_of
@@ -56,7 +56,7 @@ def traced_program(
         return arrays
 
     # By default, GPUs and TPUs multiply float32 with errors that would hide a port's mistakes.
-    precision = jax.config.jax_default_matmul_precision or "highest"
+    precision = config.jax_default_matmul_precision or "highest"
     with jax.default_matmul_precision(precision), explaining_changed_modules():
         jaxpr = jax.make_jaxpr(arrays_of_result)(*(array for _, array in inputs.values()))
     return Program(JaxprBody.of(jaxpr), list(inputs.values()), output_names)

@@ -1,4 +1,4 @@
-"""A recording: arrays under keys such as `0007 layers.0.fc:output`, whose numbers give the order."""
+"""A recording: arrays under keys such as `0007 layers.0.fc:output`, numbered in their order."""
 
 import os
 import re

@@ -9,6 +9,7 @@ from ..._check.report import Diff, Mismatch
 from ..._meta.errors import printable
 from .findings import Findings, StepError
 from .origins import Origin, SourceLine
+from .stepping import STEP_OPERATIONS
 
 _LINES_OF_CODE = 12
 _ROWS_OF_BARS = 8
@@ -90,7 +91,8 @@ def _code(operations: Sequence[Origin]) -> list[str]:
     if len(rows) > _LINES_OF_CODE:
         left_out = len(rows) - _LINES_OF_CODE + 1
         rows[_LINES_OF_CODE - 5 : -4] = [f"  ... {left_out} more lines"]
-    loops = operations[-1].iterations()
+    products = [origin for origin in operations if origin.operation in STEP_OPERATIONS]
+    loops = (products[0] if products else operations[-1]).iterations()
     return [f"Between them, in {loops}:" if loops else "Between them:", *rows]
 
 

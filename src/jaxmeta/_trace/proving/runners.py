@@ -1,11 +1,9 @@
 """Running one equation on real arrays, outside a `shard_map` or inside one."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.sharding import PartitionSpec
@@ -57,8 +55,10 @@ class ShardRunner(Runner):
         return self._mapped(_without_first_dim, specs, self._params["out_specs"])(*stacks)
 
     def constant(self, value: Operand, atom: Atom) -> Operand:
-        count = math.prod(self._params["mesh"].shape[name] for name in self._varying(atom))
-        return jnp.stack([jnp.asarray(value)] * count)
+        specs = self._stacked_specs([atom])
+        if specs not in self._programs:
+            self._programs[specs] = self._mapped(_with_first_dim, [PartitionSpec()], specs)
+        return self._programs[specs](value)[0]
 
     def run(self, equation: JaxprEqn, operands: Sequence[Operand]) -> Sequence[Operand]:
         def on_blocks(*stacks: Operand) -> tuple[Operand, ...]:

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from .distances import distance
@@ -22,11 +21,9 @@ class Measurements:
     def source_of_non_finite(self, number: int, values: Sequence[SeenValue]) -> int:
         """The value from which this one has its NaNs or its infinities."""
         while True:
-            parents = values[number].parents
+            parents = set(values[number].parents)
             # NaNs come first, since an infinity beside them may be a mask's.
-            sources = self.with_nan.intersection(parents) or self.with_infinity.intersection(
-                parents
-            )
+            sources = self.with_nan & parents or self.with_infinity & parents
             if not sources:
                 return number
             number = min(sources)
@@ -53,11 +50,11 @@ def measure(
                 if expected.size == array.size:
                     found.pairs[target].append(Pair(value.number, distance(expected, array)))
         if finds_non_finite and value.holds_numbers():
-            if jnp.issubdtype(value.operand.dtype, np.inexact):
-                if np.isnan(value.on_host()).any():
-                    found.with_nan.add(value.number)
-                elif np.isinf(value.on_host()).any():
-                    found.with_infinity.add(value.number)
+            array = value.on_host()
+            if np.isnan(array).any():
+                found.with_nan.add(value.number)
+            elif np.isinf(array).any():
+                found.with_infinity.add(value.number)
 
     if wanted_by or finds_non_finite:
         run_stepwise(program, observe)

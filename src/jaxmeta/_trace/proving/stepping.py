@@ -1,5 +1,6 @@
 """Running a program one operation at a time, with its calls, loops and branches opened."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
+from jax.sharding import NamedSharding
 
 from ..._meta.arrays import HostArray
 from ..calls import JaxprBody, callee_of
@@ -54,9 +56,20 @@ def run_stepwise(program: Program, observe: Callable[[Computed], None]) -> list[
     run = _StepwiseRun(observe)
     runner = Runner()
     inputs = []
-    for path, array in program.inputs:
-        inputs.append(run.given(array, Origin(path), runner))
-    return run.body(program.body, inputs, None, runner)
+    with _on_the_mesh_of(program):
+        for path, array in program.inputs:
+            inputs.append(run.given(array, Origin(path), runner))
+        return run.body(program.body, inputs, None, runner)
+
+
+def _on_the_mesh_of(program: Program) -> contextlib.AbstractContextManager[object]:
+    """`jit` finds an Explicit mesh in its arguments, but a single operation may lack them."""
+    if jax.sharding.get_abstract_mesh().empty:
+        for array in (*(array for _, array in program.inputs), *program.body.consts):
+            sharding = getattr(array, "sharding", None)
+            if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
+                return jax.set_mesh(sharding.mesh)
+    return contextlib.nullcontext()
 
 
 class _StepwiseRun:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -28,4 +29,5 @@ def _dtypes_computed_in(program: Program) -> Iterator[np.dtype]:
         name = equation.primitive.name
         if name in _ARITHMETIC or name == "convert_element_type":
             for variable in equation.outvars:
-                yield variable.aval.dtype
+                if isinstance(variable.aval, jax.core.ShapedArray):
+                    yield variable.aval.dtype

@@ -93,7 +93,8 @@ class _LayerHooks:
     def before(
         self, name: str, _layer: object, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> None:
-        self.keep(f"{name}:input", {**dict(enumerate(args)), **kwargs}, bare_if_alone=True)
+        by_position = {str(position): value for position, value in enumerate(args)}
+        self.keep(f"{name}:input", {**by_position, **kwargs}, bare_if_alone=True)
 
     def after(self, name: str, _layer: object, _args: object, result: object) -> None:
         self.keep(f"{name}:output", result, bare_if_alone=True)
@@ -116,7 +117,7 @@ class _LayerHooks:
 
 
 def _tensors_in(name: str, tree: object) -> Iterator[tuple[str, "torch.Tensor"]]:
-    """The dense tensors in tuples, lists, mappings and dataclasses. A cache object is passed over."""
+    """The dense tensors in tuples, lists, mappings and dataclasses. A cache is passed over."""
     import torch
 
     if is_torch(tree):
