@@ -19,6 +19,7 @@ TOPICS = {
     "Making arrays": "zeros ones full sample refill from_data to_bytes",
     "Checking": "check checked diff Diff Mismatch summary",
     "Files": "read Rule draft_rules load save to_json from_json",
+    "Proving a port": "record compare",
     "Quantization": "QuantParams Quantized calibrate quantize dequantize fake_quant relayout",
     "Graphs": "trace read_graph GraphMeta OperationMeta",
     "Errors": "MetaError MismatchError ReadError",

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._meta.errors import MetaError
 from .distances import Distance, as_real, distance
-from .stepping import Computed
+from .stepping import RunValue
 from .survey import Targets
 
 
@@ -26,7 +26,7 @@ class OutputVerdict(NamedTuple):
 
 
 def judge_outputs(
-    names: Sequence[str], outputs: Sequence[Computed], targets: Targets, rtol: float
+    names: Sequence[str], outputs: Sequence[RunValue], targets: Targets, rtol: float
 ) -> list[OutputVerdict]:
     verdicts = []
     for name, output in zip(names, outputs, strict=True):
@@ -37,7 +37,7 @@ def judge_outputs(
     return verdicts
 
 
-def _judge(name: str, output: Computed, targets: Targets, rtol: float) -> OutputVerdict:
+def _judge(name: str, output: RunValue, targets: Targets, rtol: float) -> OutputVerdict:
     shape = output.operand.shape
     array = as_real(output.on_host())
     returned, others = [], []

@@ -10,7 +10,7 @@ from ..._meta.imported import imported_class
 from ..._meta.types import PyTree
 from .program import Program, traced_program
 from .recording import Recorder
-from .stepping import STEP_OPERATIONS, Computed, run_stepwise
+from .stepping import STEP_OPERATIONS, RunValue, run_stepwise
 from .torch_layers import record_module
 
 
@@ -52,13 +52,13 @@ def record(fn: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> dic
 def _record_program(program: Program) -> dict[str, HostArray]:
     recorder = Recorder()
 
-    def keep(name: str, value: Computed) -> None:
+    def keep(name: str, value: RunValue) -> None:
         if value.holds_numbers():
             recorder.reserve(name, value.operand.nbytes)
             # A view would keep JAX from reusing the buffer, and could not be written to.
             recorder.add(name, np.array(value.on_host()))
 
-    def keep_if_step(value: Computed) -> None:
+    def keep_if_step(value: RunValue) -> None:
         if value.origin.operation in STEP_OPERATIONS:
             keep(value.origin.name(), value)
 

@@ -77,15 +77,16 @@ def _steepest_rise(errors: Sequence[StepError]) -> StepError | None:
 
 def _code(operations: Sequence[Origin]) -> list[str]:
     """The user's lines, each under the line that called it."""
-    depths: dict[SourceLine, int] = {}
+    # A comprehension or a lambda is a second function on the same line.
+    by_place: dict[tuple[str, int], tuple[SourceLine, int]] = {}
     for origin in operations:
         for depth, line in enumerate(origin.lines()):
-            depths.setdefault(line, depth)
-    if not depths:
+            by_place.setdefault((line.file, line.number), (line, depth))
+    if not by_place:
         return []
-    width = max(len(line.place()) for line in depths)
+    width = max(len(line.place()) for line, _ in by_place.values())
     rows = []
-    for line, depth in depths.items():
+    for line, depth in by_place.values():
         text = linecache.getline(line.file, line.number).strip() or f"in {line.function}"
         rows.append(_cut(f"  {line.place():{width}}  {'  ' * min(depth, 6)}{text}", _CODE_WIDTH))
     if len(rows) > _LINES_OF_CODE:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .distances import distance
 from .program import Program
-from .stepping import Computed, run_stepwise
+from .stepping import RunValue, run_stepwise
 from .survey import Pair, SeenValue, Targets
 
 
@@ -42,7 +42,7 @@ def measure(
             wanted_by[number].append(target)
     found = Measurements(collections.defaultdict(list), set(), set())
 
-    def observe(value: Computed) -> None:
+    def observe(value: RunValue) -> None:
         if value.number in wanted_by and (array := targets.array_if_wanted(value)) is not None:
             for target in wanted_by[value.number]:
                 expected = targets.array(target)

@@ -27,7 +27,7 @@ STEP_OPERATIONS = frozenset(
 )
 
 
-class Computed(NamedTuple):
+class RunValue(NamedTuple):
     """A value of a run. They are numbered from 0 in the order of their making."""
 
     operand: Operand
@@ -48,7 +48,7 @@ class Computed(NamedTuple):
         return self.runner.on_host(self.operand)
 
 
-def run_stepwise(program: Program, observe: Callable[[Computed], None]) -> list[Computed]:
+def run_stepwise(program: Program, observe: Callable[[RunValue], None]) -> list[RunValue]:
     """Shows `observe` each value as it is made, and gives the outputs.
 
     A value is dropped after its last use. Each run of a program numbers its values alike.
@@ -73,7 +73,7 @@ def _on_the_mesh_of(program: Program) -> contextlib.AbstractContextManager[objec
 
 
 class _StepwiseRun:
-    def __init__(self, observe: Callable[[Computed], None]) -> None:
+    def __init__(self, observe: Callable[[RunValue], None]) -> None:
         self._observe = observe
         self._count = 0
         self._own_refs: dict[int, jax.Ref] = {}
@@ -81,7 +81,7 @@ class _StepwiseRun:
         self._callees: dict[int, JaxprBody | None] = {}
         self._shard_runners: dict[int, ShardRunner] = {}
 
-    def given(self, operand: Operand, origin: Origin, runner: Runner) -> Computed:
+    def given(self, operand: Operand, origin: Origin, runner: Runner) -> RunValue:
         """An argument or a constant. A `Ref` is copied, so that the user's stays as it was."""
         if isinstance(operand, jax.Ref):
             if id(operand) not in self._own_refs:
@@ -90,15 +90,15 @@ class _StepwiseRun:
         return self._made(operand, origin, (), runner)
 
     def body(
-        self, body: JaxprBody, inputs: Sequence[Computed], within: Origin | None, runner: Runner
-    ) -> list[Computed]:
+        self, body: JaxprBody, inputs: Sequence[RunValue], within: Origin | None, runner: Runner
+    ) -> list[RunValue]:
         jaxpr = body.jaxpr
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         constant = Origin("constant", None, within)
         for variable, value in zip(jaxpr.constvars, body.consts, strict=True):
             values[variable] = self.given(runner.constant(value, variable), constant, runner)
 
-        def read(atom: Atom) -> Computed:
+        def read(atom: Atom) -> RunValue:
             if isinstance(atom, Literal):
                 return self._made(runner.constant(atom.val, atom), constant, (), runner)
             return values[atom]
@@ -115,8 +115,8 @@ class _StepwiseRun:
         return list(map(read, jaxpr.outvars))
 
     def _equation(
-        self, equation: JaxprEqn, operands: list[Computed], origin: Origin, runner: Runner
-    ) -> list[Computed]:
+        self, equation: JaxprEqn, operands: list[RunValue], origin: Origin, runner: Runner
+    ) -> list[RunValue]:
         if id(equation) not in self._callees:
             self._callees[id(equation)] = callee_of(equation)
         callee = self._callees[id(equation)]
@@ -134,14 +134,14 @@ class _StepwiseRun:
         return self._whole(equation, operands, origin, runner)
 
     def _whole(
-        self, equation: JaxprEqn, operands: list[Computed], origin: Origin, runner: Runner
-    ) -> list[Computed]:
+        self, equation: JaxprEqn, operands: list[RunValue], origin: Origin, runner: Runner
+    ) -> list[RunValue]:
         results = runner.run(equation, [value.operand for value in operands])
         return [self._made(result, origin, operands, runner) for result in results]
 
     def _scan(
-        self, equation: JaxprEqn, operands: list[Computed], origin: Origin, runner: Runner
-    ) -> list[Computed]:
+        self, equation: JaxprEqn, operands: list[RunValue], origin: Origin, runner: Runner
+    ) -> list[RunValue]:
         body = JaxprBody.of(equation.params["jaxpr"])
         # JAX's releases keep these counts in different ways, but the types tell them in all.
         first_sliced = _count_of_same_rank(equation.invars, body.jaxpr.invars)
@@ -170,8 +170,8 @@ class _StepwiseRun:
         return [*carry, *stacks]
 
     def _while(
-        self, equation: JaxprEqn, operands: list[Computed], origin: Origin, runner: Runner
-    ) -> list[Computed]:
+        self, equation: JaxprEqn, operands: list[RunValue], origin: Origin, runner: Runner
+    ) -> list[RunValue]:
         condition = JaxprBody.of(equation.params["cond_jaxpr"])
         body = JaxprBody.of(equation.params["body_jaxpr"])
         first_of_body = equation.params["cond_nconsts"]
@@ -191,8 +191,8 @@ class _StepwiseRun:
             iteration += 1
 
     def _shard_map(
-        self, equation: JaxprEqn, operands: list[Computed], origin: Origin, runner: Runner
-    ) -> list[Computed]:
+        self, equation: JaxprEqn, operands: list[RunValue], origin: Origin, runner: Runner
+    ) -> list[RunValue]:
         body = JaxprBody.of(equation.params["jaxpr"])
         inner = self._shard_runners.setdefault(id(equation), ShardRunner(equation))
         moved = Origin("reshard", None, origin)
@@ -208,10 +208,10 @@ class _StepwiseRun:
         return outputs
 
     def _made(
-        self, operand: Operand, origin: Origin, parents: Iterable[Computed], runner: Runner
-    ) -> Computed:
+        self, operand: Operand, origin: Origin, parents: Iterable[RunValue], runner: Runner
+    ) -> RunValue:
         numbers = tuple(parent.number for parent in parents)
-        value = Computed(operand, self._count, origin, numbers, runner)
+        value = RunValue(operand, self._count, origin, numbers, runner)
         self._count += 1
         self._observe(value)
         return value
@@ -235,13 +235,13 @@ def _count_of_same_rank(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
     return count
 
 
-def _agreed_number(value: Computed) -> int | None:
+def _agreed_number(value: RunValue) -> int | None:
     """The number that decides a loop or a branch, if it is the same in all rows and devices."""
     numbers = np.unique(np.asarray(value.operand))
     return int(numbers[0]) if len(numbers) == 1 else None
 
 
-def _can_open(shard_map: JaxprEqn, operands: Sequence[Computed], runner: Runner) -> bool:
+def _can_open(shard_map: JaxprEqn, operands: Sequence[RunValue], runner: Runner) -> bool:
     """A `ShardRunner` cannot stack the blocks of a `Ref`, or run inside another."""
     if isinstance(runner, ShardRunner):
         return False

@@ -14,7 +14,7 @@ from .distances import Distance, as_real, distance, estimates, sketch
 from .origins import Origin
 from .program import Program
 from .recording import RecordedStep
-from .stepping import Computed, run_stepwise
+from .stepping import RunValue, run_stepwise
 
 # A value is held against this many steps of its size on either side of the last one that was met.
 # So time grows in line with the number of steps.
@@ -65,7 +65,7 @@ class Targets:
     def array(self, target: int) -> HostArray:
         return as_real(self.steps[target].array)
 
-    def array_if_wanted(self, value: Computed) -> HostArray | None:
+    def array_if_wanted(self, value: RunValue) -> HostArray | None:
         """The value from `as_real`, if some step has its size."""
         if not value.holds_numbers():
             return None
@@ -82,7 +82,7 @@ class Survey:
     values: Sequence[SeenValue]
     # By target: the nearest value, if any came near.
     nearest: dict[int, Pair]
-    outputs: Sequence[Computed]
+    outputs: Sequence[RunValue]
 
 
 def survey(program: Program, targets: Targets, near: float) -> Survey:
@@ -106,7 +106,7 @@ class _NearestSearch:
             self._sketches[size] = np.stack([targets.sketches[target] for target in members])
             self._to_beat[size] = np.full(len(members), np.inf)
 
-    def observe(self, value: Computed) -> None:
+    def observe(self, value: RunValue) -> None:
         array = self._targets.array_if_wanted(value)
         if array is None:
             self.values.append(SeenValue(value.origin, value.parents, 0, None))
