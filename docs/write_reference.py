@@ -16,7 +16,7 @@ version. The examples take `jax`, `jnp`, `np` and `jm` as imported.
 """
 TOPICS = {
     "Metas": "TensorMeta TreeMeta describe eval_meta abstract shardings as_dtype convert_dtype",
-    "Making arrays": "zeros ones full sample refill from_data to_bytes",
+    "Making arrays": "zeros ones full sample refill from_data collate to_bytes",
     "Checking": "check checked diff Diff Mismatch summary",
     "Files": "read Rule draft_rules load save to_json from_json",
     "Proving a port": "record compare",

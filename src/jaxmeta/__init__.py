@@ -1,6 +1,7 @@
 """Describe a JAX program's tensors once; allocate, check, budget and compare them from that."""
 
 from ._build.conversions import quantize, relayout
+from ._build.data.collating.collate import collate
 from ._build.data.from_data import from_data
 from ._build.data.to_bytes import to_bytes
 from ._build.fill.constructors import full, ones, zeros
@@ -55,6 +56,7 @@ __all__ = [
     "calibrate",
     "check",
     "checked",
+    "collate",
     "compare",
     "convert_dtype",
     "dequantize",

@@ -1,11 +1,13 @@
 """`from_data`."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import overload
+from typing import NamedTuple, overload
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from ..._check.comparison import Comparison
 from ..._check.dims import DimSolver
@@ -19,17 +21,29 @@ from ..._meta.flat import FlatTree
 from ..._meta.host import HostArray, as_array, fetch, to_numpy
 from ..._meta.paths import flatten_with_paths
 from ..._meta.placement import find_device
+from ..._meta.processes import Team
 from ..._meta.quant import stored_range
 from ..._meta.shapes import as_shape, format_shape, static
 from ..._meta.tensor import TensorMeta, known_dtype
 from ..._meta.tree import flat_view, tree_of
 from ..._meta.types import PyTree
 from ..._meta.value import altered, is_value
-from ..placing import BuiltArray, Target, place
-from ..resolving import DeviceOption, library_of, require_dtype, require_real, resolve
+from ..placing import BuiltArray, Library, Target, place
+from ..resolving import DeviceOption, library_of, require_dtype, resolve
+from .agreement import (
+    LOCAL_ADVICE,
+    Claim,
+    can_skip_exchange,
+    digest_of,
+    require_jax_for_local,
+    require_same_data,
+    require_same_shapes,
+    sharding_for_local,
+    shared_shardings,
+)
 from .inputs import GivenData, compare_dtypes, given_data
 from .shaping import stored_shapes, values_in_shape
-from .shares import WHOLE, ProcessShare
+from .shares import WHOLE, ProcessShare, twins_under
 
 
 @overload
@@ -86,7 +100,8 @@ def from_data(
 
     Raises:
         MismatchError: A path, a shape or an array's dtype disagrees with the metas.
-        MetaError: The count fits no shape or several, or a dtype cannot hold a number.
+        MetaError: The count fits no shape or several, a dtype cannot hold a number, or the data of
+            several processes does not make one array.
 
     >>> jm.from_data(jm.TensorMeta((None, 3), "int32"), range(6))
     Array([[0, 1, 2],
@@ -95,17 +110,20 @@ def from_data(
     flat, library = flat_view(metas), library_of(xp)
     if shape is not None:
         flat = _with_shape(flat, shape)
-    if local and library != "jax":
-        raise MetaError(f"local=True makes a sharded JAX array, which {library} cannot hold")
-    comparison = Comparison()
-    flat, data_by_tensor = _pair_with_data(flat, data, comparison)
+    if local:
+        require_jax_for_local(library)
+    shardings = shared_shardings(flat, library, find_device(device) if library == "jax" else None)
+    team = Team(shardings, waits=False)
 
-    def accept(path: str, meta: TensorMeta, own_data: object) -> GivenData:
-        require_dtype(known_dtype(meta), "data", library)
-        share = _local_share(meta, device) if local else WHOLE
-        given = given_data(meta, own_data, share, cast=cast)
-        compare_dtypes(path, given, comparison)
-        return given
+    def read() -> _ShapedData:
+        hint = "" if local or team.is_alone else LOCAL_ADVICE
+        return _read(flat, data, library, device, local=local, cast=cast, hint_on_shapes=hint)
+
+    is_fixed = local and all(meta.is_static for meta in flat.metas)
+    if team.is_alone or (is_fixed and can_skip_exchange(shardings)):
+        shaped = read()
+    else:
+        shaped = _read_together(team, read, shardings, local=local)
 
     def meta_of_array(_: str, meta: TensorMeta, stored_shape: tuple[int, ...]) -> TensorMeta:
         sharding = meta.sharding if device is None and library != "numpy" else None
@@ -114,14 +132,93 @@ def from_data(
         )
 
     def make_array(
-        _: str, __: TensorMeta, given: GivenData, stored_shape: tuple[int, ...], target: Target
+        _: str, __: TensorMeta, given: GivenData, values: BuiltArray, target: Target
     ) -> BuiltArray:
-        return _placed(given, values_in_shape(given, stored_shape), target, copy=copy)
+        return _placed(given, values, target, copy=copy)
+
+    flat = shaped.flat
+    array_metas = flat.with_metas(flat.each(meta_of_array, shaped.whole_shapes))
+    targets = resolve(array_metas, "data", library, device)
+    return flat.rebuild(flat.each(make_array, shaped.givens, shaped.values, targets))
+
+
+class _ShapedData(NamedTuple):
+    """For each tensor: its data as given, the whole array's shape, and this process's values."""
+
+    flat: FlatTree
+    givens: list[GivenData]
+    whole_shapes: list[tuple[int, ...]]
+    values: list[BuiltArray]
+
+
+def _read(
+    flat: FlatTree,
+    data: object,
+    library: Library,
+    device: DeviceOption,
+    *,
+    local: bool,
+    cast: bool,
+    hint_on_shapes: str,
+) -> _ShapedData:
+    comparison = Comparison()
+    flat, data_by_tensor = _pair_with_data(flat, data, comparison)
+
+    def accept(path: str, meta: TensorMeta, own_data: object) -> GivenData:
+        require_dtype(known_dtype(meta), "data", library)
+        share = WHOLE
+        if local:
+            share = ProcessShare.under(sharding_for_local(find_device(device) or meta.sharding))
+        given = given_data(meta, own_data, share, cast=cast)
+        compare_dtypes(path, given, comparison)
+        return given
+
+    def in_shape(_: str, meta: TensorMeta, given: GivenData, shape: tuple[int, ...]) -> BuiltArray:
+        values = values_in_shape(given, shape)
+        if meta.quant is not None and not isinstance(values, jax.core.Tracer):
+            require_stored_range(meta, as_array(values))
+        if given.share != WHOLE:
+            return fetch(values)  # JAX takes a process's part only from the host
+        return values
 
     givens = flat.each(accept, data_by_tensor)
-    shapes = stored_shapes(flat, givens, comparison)
-    targets = resolve(flat.with_metas(flat.each(meta_of_array, shapes)), "data", library, device)
-    return flat.rebuild(flat.each(make_array, givens, shapes, targets))
+    try:
+        shapes = stored_shapes(flat, givens, comparison)
+    except MetaError as error:
+        if hint_on_shapes and not comparison.found:  # which has all faults but those of shapes
+            error.args = (f"{error}\n({hint_on_shapes})",)
+        raise
+    return _ShapedData(flat, givens, shapes, flat.each(in_shape, givens, shapes))
+
+
+def _read_together(
+    team: Team,
+    read: Callable[[], _ShapedData],
+    shardings: Sequence[Sharding | None],
+    *,
+    local: bool,
+) -> _ShapedData:
+    """What `read` gives, if it succeeds in all processes and their data makes one array."""
+    read_once = functools.cache(read)
+
+    def report() -> tuple[dict[str, str], dict[str, Claim]]:
+        flat, _, whole_shapes, all_values = read_once()
+        shapes, claims = {}, {}
+        for index, sharding in enumerate(shardings):
+            if sharding is None:
+                continue
+            path, values = flat.paths[index], all_values[index]
+            shapes[path] = format_shape(whole_shapes[index])
+            twins = twins_under(sharding) if local else team.processes
+            # An array that spans the processes already is one array.
+            if len(twins) > 1 and (not is_concrete(values) or values.is_fully_addressable):
+                claims[path] = Claim(twins[0], digest_of([fetch(values)]))
+        return shapes, claims
+
+    reports = team.pool(report)
+    require_same_data({process: claims for process, (_, claims) in reports.items()}, local=local)
+    require_same_shapes({process: shapes for process, (shapes, _) in reports.items()})
+    return read_once()
 
 
 def _with_shape(flat: FlatTree, shape: Sequence[int]) -> FlatTree:
@@ -177,20 +274,9 @@ def _flatten_data(data: PyTree, tensor_paths: set[str]) -> ComparedTree:
     return ComparedTree(leaves, structure)
 
 
-def _local_share(meta: TensorMeta, device: DeviceOption) -> ProcessShare:
-    sharding = find_device(device) or meta.sharding
-    if sharding is None:
-        raise MetaError("local=True needs a sharding, to tell which part this process holds")
-    return ProcessShare.under(require_real(sharding))
-
-
 def _placed(
     given: GivenData, values: BuiltArray, target: Target, *, copy: bool | None
 ) -> BuiltArray:
-    if given.meta.quant is not None and not isinstance(values, jax.core.Tracer):
-        require_stored_range(given.meta, as_array(values))
-    if given.share != WHOLE:
-        values = fetch(values)  # JAX takes a process's part only from the host
     result = place(values, target, copy=bool(copy))
     if copy is False and 0 not in target.shape and not _shares_memory(result, given.original):
         raise MetaError(

@@ -1,14 +1,18 @@
-"""Which part of a sharded array this process holds, for `from_data(local=True)`."""
+"""Which part of a sharded array this process holds, for `local=True`."""
 
 from __future__ import annotations
 
+import collections
+import functools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax
 from jax.sharding import NamedSharding, Sharding
 
 from ..._meta.errors import MetaError
-from ..._meta.placement import box_of, splits_of
+from ..._meta.placement import Box, box_of, count_ways, splits_of
 
 
 class ProcessShare(NamedTuple):
@@ -21,14 +25,10 @@ class ProcessShare(NamedTuple):
     def under(sharding: Sharding) -> ProcessShare:
         if not isinstance(sharding, NamedSharding) or sharding.is_fully_addressable:
             return WHOLE
-        total = []
-        for axes in splits_of(sharding.spec, len(sharding.spec)):
-            total.append(math.prod(sharding.mesh.shape[axis] for axis in axes))
-        # In an array of the shape `total`, each shard is one element.
-        indices = sharding.addressable_devices_indices_map(tuple(total)).values()
-        boxes = [box_of(index, total) for index in indices]
+        total = _shard_counts(sharding)
+        boxes = parts_by_process(sharding).get(jax.process_index(), frozenset())
         held = [len(set(along_dim)) for along_dim in zip(*boxes, strict=True)]
-        return ProcessShare(tuple(held), tuple(total))
+        return ProcessShare(tuple(held), total)
 
     def whole_shape(self, local_shape: tuple[int, ...]) -> tuple[int, ...]:
         shape = list(local_shape)
@@ -58,3 +58,27 @@ class ProcessShare(NamedTuple):
 
 
 WHOLE = ProcessShare((), ())
+
+
+@functools.lru_cache(maxsize=256)
+def parts_by_process(sharding: Sharding) -> Mapping[int, frozenset[Box]]:
+    """The shards that each process holds, as boxes of an array in which a shard is one element."""
+    counts = _shard_counts(sharding)
+    parts = collections.defaultdict(set)
+    device: jax.Device
+    for device, index in sharding.devices_indices_map(counts).items():
+        parts[device.process_index].add(box_of(index, counts))
+    return {process: frozenset(parts[process]) for process in sorted(parts)}
+
+
+def twins_under(sharding: Sharding) -> tuple[int, ...]:
+    """The processes that hold just the shards that this one holds, itself among them."""
+    parts, own = parts_by_process(sharding), jax.process_index()
+    return tuple([process for process in parts if parts[process] == parts.get(own)]) or (own,)
+
+
+def _shard_counts(sharding: Sharding) -> tuple[int, ...]:
+    if not isinstance(sharding, NamedSharding):
+        return ()
+    splits = splits_of(sharding.spec, len(sharding.spec))
+    return tuple([count_ways(sharding.mesh, axes) for axes in splits])

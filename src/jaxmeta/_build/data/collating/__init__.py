@@ -1,0 +1,1 @@
+"""`collate`: from ragged examples to a padded batch and its masks."""
