@@ -11,6 +11,7 @@ import nox
 ROOT = Path(__file__).parent
 PYPROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TEST = nox.project.dependency_groups(PYPROJECT, "test")
+DOCS = nox.project.dependency_groups(PYPROJECT, "docs")
 BENCHMARKS = nox.project.dependency_groups(PYPROJECT, "benchmarks")
 LOWEST = [requirement.replace(">=", "==") for requirement in PYPROJECT["project"]["dependencies"]]
 REQUIRED = ["aiohttp", "dm_env", "einops", "equinox", "flax", "fsspec", "gguf", "gymnasium"]
@@ -89,6 +90,15 @@ def wheel(session):
         session.run(
             "python", "-c", "import jaxmeta as jm; print(jm.ones(jm.TensorMeta((2,), 'bf16')))"
         )
+
+
+@nox.session(default=False)
+def docs(session):
+    """The manual as a site. A broken link, an unlisted page or an undocumented name fails it."""
+    session.install(".", *DOCS)
+    # From scratch, since Sphinx would not repeat a warning about a page that has not changed.
+    shutil.rmtree(ROOT / "build/site", ignore_errors=True)
+    session.run("sphinx-build", "--fail-on-warning", "--conf-dir", "docs", ".", "build/site")
 
 
 @nox.session(default=False)

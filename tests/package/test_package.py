@@ -4,7 +4,6 @@ import doctest
 import inspect
 import pickle
 import re
-import runpy
 import sys
 import traceback
 from pathlib import Path
@@ -12,15 +11,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers.models import import_nnx
+from helpers.doctests import run_examples
 from helpers.paths import ROOT
 
 import jaxmeta as jm
 from jaxmeta import strategies
-
-MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]
-FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
 def test_importing_and_describing_are_a_good_guest(run_python):
@@ -34,11 +29,6 @@ print(*{"torch", "rich", "safetensors", "hypothesis", "onnx", "orbax", "flax"} &
 """
     # Starting a backend would fail, since there is none of this name.
     assert run_python("-c", code, JAX_PLATFORMS="none").strip() == ""
-
-
-def run_examples(test):
-    result = doctest.DocTestRunner(optionflags=FLAGS).run(test, clear_globs=False)
-    assert result.failed == 0
 
 
 def public_objects():
@@ -74,39 +64,6 @@ def test_a_docstring_explains_the_arguments_and_has_an_example(name, tmp_path, m
     test = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
     assert any("jm." in example.source for example in test.examples)
     run_examples(test)
-
-
-def links_in(text):
-    return re.findall(r"\]\((?!https:)([^)#]+)", text)
-
-
-def test_the_readme_links_to_every_page_of_the_manual():
-    linked = links_in((ROOT / "README.md").read_text(encoding="utf-8"))
-    assert {f"docs/{page.name}" for page in MANUAL} <= set(linked)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manuals_examples_and_links(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = page.read_text(encoding="utf-8")
-    for target in links_in(text):
-        assert (page.parent / target).exists(), target
-    blocks = re.findall(r"```(?:python|pycon)\n(.*?)```", text, re.DOTALL)
-    assert all(block.startswith(">>> ") for block in blocks)
-    if "from flax import nnx" in text:
-        import_nnx()
-    test = doctest.DocTestParser().get_doctest("\n".join(blocks), {}, page.name, str(page), 0)
-    # An example in any other kind of block would not be run. The reference's run as docstrings.
-    prompts = re.findall(r"^>>> ", text, re.MULTILINE)
-    assert len(test.examples) == (0 if page.name == "reference.md" else len(prompts))
-    run_examples(test)
-
-
-def test_the_reference_is_what_the_docstrings_say():
-    text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^####? (.*)", text, re.MULTILINE)) == PUBLIC.keys()
-    written = runpy.run_path(str(ROOT / "docs/write_reference.py"))["page"]()
-    assert text == written, "run: python docs/write_reference.py"
 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch, tmp_path):
