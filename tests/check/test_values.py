@@ -130,13 +130,11 @@ def test_checked_sees_arguments_and_results():
     for x, part in [(0.75, "result"), (2, "arguments")]:
         with pytest.raises(jm.MismatchError, match=f"in the {part}"):
             double(jnp.float32(x))
-    for traced in (
-        double,
-        lambda x: jm.check(unit, x, values=True),
-        lambda x: jm.diff(x, x, values=True),
-    ):
-        with pytest.raises(jm.MetaError, match="outside jit"):
-            jax.jit(traced)(0.5)
+
+
+def test_diff_of_values_is_refused_under_a_trace():
+    with pytest.raises(jm.MetaError, match="outside jit"):
+        jax.jit(lambda x: jm.diff(x, x, values=True))(0.5)
 
 
 def test_a_transposed_square_weight_is_found(put):

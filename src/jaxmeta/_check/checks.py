@@ -9,7 +9,6 @@ from .._meta.types import PyTree
 from .comparison import Comparison
 from .pairing import side_of, side_of_metas
 from .plan import CheckPlan, plan_of
-from .values.elements import require_untraced
 
 
 def check(
@@ -28,21 +27,20 @@ def check(
         dims: Sizes that named dims must have.
         strict: Whether to compare what makes `jit` retrace too: weak types and containers.
         values: Whether the numbers must also be within their bounds, and finite unless a bound is
-            infinite. That waits for the devices, once.
+            infinite. That waits for the devices, once. Under `jit` the check becomes part of the
+            program, which then fails with a `jax.errors.JaxRuntimeError` that holds the report.
 
     Returns:
         The size of each named dim, and a tuple of sizes for each `"*name"`.
 
     Raises:
         MismatchError: Anything disagrees. It lists every mismatch.
-        MetaError: `values` is true inside a trace, or `value` holds metas in place of arrays.
+        MetaError: `values` is true, and `value` holds metas in place of arrays.
 
     >>> jm.check(jm.TensorMeta(("batch", 3), "float32"), np.zeros((8, 3), "float32"))
     {'batch': 8}
     """
     given = given_sizes(dims) if dims else None
-    if values:
-        require_untraced()
     plan = plan_of(metas)
     if isinstance(plan, CheckPlan):
         row = plan.row_of(value, strict, values)

@@ -9,6 +9,7 @@ from .._meta.arrays import has_values, is_number, is_tensor
 from .._meta.dtypes import holds, traits
 from .._meta.errors import MetaError, MismatchError, suggestions
 from .._meta.paths import as_strings, join, matches
+from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
 from .._meta.types import PyTree, TreeDef
 from .._meta.value import altered
@@ -30,7 +31,8 @@ from .plan import CheckPlan, DimRow
 from .report import FIELDS, Diff, ExplainedMismatch, Mismatch, contrast, explained_diff, with_idle
 from .structure import container_mismatches
 from .values.closeness import Tolerance, array_mismatches
-from .values.elements import require_untraced
+from .values.outliers import bounded_arrays
+from .values.staged import stage_check
 from .values.within import bounds_mismatches
 
 
@@ -108,7 +110,11 @@ class Comparison:
 
         With a `tolerance`, an expected array is compared element by element instead.
         """
-        require_untraced()
+        if is_tracing():
+            raise MetaError(
+                "diff(values=True) needs the numbers, and a trace has none; "
+                "call it outside jit, or use check(values=True)"
+            )
         against_bounds = []
         against_arrays = []
         for path, wanted, offered in self.take_sound_pairs():
@@ -117,7 +123,7 @@ class Comparison:
                 against_bounds.append((path, wanted.meta, offered.value))
             else:
                 against_arrays.append((path, wanted.value, offered.value))
-        self.found += bounds_mismatches(against_bounds)
+        self.found += bounds_mismatches(bounded_arrays(against_bounds))
         self.found += array_mismatches(against_arrays, tolerance or Tolerance())
 
     def take_sound_pairs(self) -> list[tuple[str, ComparedLeaf, ComparedLeaf]]:
@@ -157,10 +163,19 @@ class Comparison:
 
     def finish_check(self, heading: str = "") -> dict[str, object]:
         """Checks the values of any kept pairs, raises any mismatch, and gives the names' sizes."""
-        if self._keeps_pairs:
+        if self._keeps_pairs and is_tracing():
+            self._stage_values(heading)
+        elif self._keeps_pairs:
             self.add_values()
         self.require(heading)
         return self.dims.sizes
+
+    def _stage_values(self, heading: str) -> None:
+        """Checks the values that are on the host now, and the others when the program runs."""
+        leaves = []
+        for path, wanted, offered in self.take_sound_pairs():
+            leaves.append((path, wanted.meta, offered.value))
+        self.found += stage_check(bounded_arrays(leaves), heading, self.total)
 
     def _is_skipped(self, *spellings: str) -> bool:
         """Whether a glob matches any spelling of a path. Each glob that does counts as used."""

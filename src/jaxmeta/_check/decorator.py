@@ -18,7 +18,6 @@ from .._meta.value import altered
 from .checks import given_sizes
 from .comparison import Comparison
 from .plan import CheckPlan, DimRow, plan_of_value
-from .values.elements import require_untraced
 
 F = TypeVar("F", bound=Callable[..., object])
 T = TypeVar("T")
@@ -43,7 +42,7 @@ def checked(
         returns: The metas of the result, which share their named dims with the parameters.
         dims: Sizes that named dims must have.
         strict: Whether to compare what makes `jit` retrace too: weak types and containers.
-        values: Whether the numbers are checked too, as by `check`. No call can then be traced.
+        values: Whether the numbers are checked too, as by `check`, and so also under `jit`.
 
     Returns:
         The decorator. The function that it gives has the same signature.
@@ -156,8 +155,6 @@ class _CallChecker:
         self, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> _CheckedArguments:
         arguments = args if len(args) == self._leading_count else self._look_up(args, kwargs)
-        if self._values:
-            require_untraced()
         plan = self._arguments_plan
         row = plan.row_of(arguments, self._strict, self._values)
         if row:

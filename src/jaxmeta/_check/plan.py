@@ -21,6 +21,7 @@ from .._meta.expressions import Polynomial, parse
 from .._meta.flat import FlatTree
 from .._meta.paths import join
 from .._meta.quant import scale_counts
+from .._meta.settings import is_tracing
 from .._meta.shapes import Dim, Shape, variadic_axis
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, flat_view
@@ -168,6 +169,8 @@ class CheckPlan:
             solver.match_meta(join(prefix, path), meta, shape)
 
     def _has_good_values(self, leaves: Sequence[Numbers]) -> bool:
+        if is_tracing():
+            return False
         try:
             return self._limits is not None and are_within(self._limits, leaves)
         except (MetaError, RuntimeError):

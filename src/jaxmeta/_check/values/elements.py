@@ -13,17 +13,14 @@ from ..._meta.dtypes import DType, as_dtype, traits
 from ..._meta.errors import MetaError
 from ..._meta.host import as_array
 from ..._meta.placement import for_computing, is_offloaded
-from ..._meta.settings import is_tracing, own_settings
+from ..._meta.settings import own_settings
+from .bits import bits_of
 
 # An array that can be computed on: by `jax.numpy` or by `numpy`, whichever `xp` is.
 Numbers: TypeAlias = jax.Array | HostArray
 # A count or a coordinate, which is an array until it has been fetched from its device.
 Integer: TypeAlias = int | jax.Array
-
-
-def require_untraced() -> None:
-    if is_tracing():
-        raise MetaError("values=True needs the numbers, and a trace has none; call it outside jit")
+_NOWHERE = np.uint32(2**32 - 1)
 
 
 def numbers_of(leaf: object) -> Numbers:
@@ -35,7 +32,10 @@ def numbers_of(leaf: object) -> Numbers:
             "for two checkpoints, run: jaxmeta diff A B --values"
         )
     array = as_array(leaf)
-    if isinstance(array, jax.Array):
+    if isinstance(array, jax.core.Tracer):
+        if jax.typeof(array).memory_space != jax.memory.Space.Device:
+            array = jax.device_put(array, jax.memory.Space.Device)
+    elif isinstance(array, jax.Array):
         require_alive(array)
         return in_device_memory(array)
     return array
@@ -66,7 +66,8 @@ def count_true(xp: ModuleType, mask: Numbers) -> Integer:
     if xp is np:
         return int(np.count_nonzero(mask))
     # Without x64, JAX has no wider integer, so a larger count is approximate.
-    return jnp.sum(mask, dtype=np.uint32 if mask.size < 2**32 else np.float32)
+    is_huge = isinstance(mask.size, int) and mask.size >= 2**32
+    return jnp.sum(mask, dtype=np.float32 if is_huge else np.uint32)
 
 
 def first_true(
@@ -83,15 +84,20 @@ def first_true(
         shape = [1] * mask.ndim
         shape[axis] = size
         positions = jax.lax.broadcasted_iota(np.uint32, shape, axis)
-        least = jnp.where(mask, positions, np.uint32(size)).min()
+        least = jnp.where(mask, positions, _NOWHERE).min()
         coordinates.append(least)
         mask = (positions == least) & mask
     elements = []
     for array in arrays:
         full_rank = jnp.expand_dims(array, range(mask.ndim - jnp.ndim(array)))
-        only_first = jnp.where(mask, full_rank, jnp.zeros((), full_rank.dtype))
-        elements.append(only_first.sum(dtype=full_rank.dtype))
+        elements.append(_only_element(mask, full_rank))
     return coordinates, elements
+
+
+def _only_element(mask: Numbers, array: jax.Array) -> jax.Array:
+    if array.dtype.kind == "f":
+        return jax.lax.bitcast_convert_type(_only_element(mask, bits_of(array)), array.dtype)
+    return jnp.where(mask, array, jnp.zeros((), array.dtype)).sum(dtype=array.dtype)
 
 
 def format_index(index: Sequence[Integer]) -> str:

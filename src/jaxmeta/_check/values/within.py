@@ -2,37 +2,29 @@
 
 import collections
 import contextlib
-import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from types import ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..._meta.arrays import HostArray
-from ..._meta.dtypes import DType, as_dtype, traits
-from ..._meta.encoding import from_storage, spread
 from ..._meta.errors import MetaError, locating
 from ..._meta.placement import is_offloaded
 from ..._meta.settings import needs_own_settings, own_settings
-from ..._meta.shapes import require_broadcast
-from ..._meta.tensor import TensorMeta
-from ..report import ExplainedMismatch, Mismatch
-from .elements import (
-    Integer,
-    Numbers,
-    computable,
-    count_true,
-    first_true,
-    format_index,
-    in_device_memory,
-    numbers_of,
+from ..report import ExplainedMismatch
+from .elements import Numbers, in_device_memory
+from .limits import LimitGroups, ValueLimits, group_by_limits
+from .outliers import (
+    BoundedArray,
+    find_outliers,
+    is_any_outside,
+    outside,
+    real_values,
+    report_outliers,
 )
-from .limits import LimitGroups, ValueLimits, group_by_limits, limits_of
 
 # Starting a program costs more than its work on this few elements, so such arrays share one.
 _MAX_POOLED_SIZE = 2**12
@@ -64,14 +56,14 @@ def are_within(groups: LimitGroups, arrays: Sequence[Numbers]) -> bool:
     flags = []
     with own_settings() if needs_own_settings() else contextlib.nullcontext():
         for limits, pool in pools:
-            flags.append(_is_any_outside(limits.encoding, pool, limits.low, limits.high))
+            flags.append(is_any_outside(limits.encoding, pool, limits.low, limits.high))
     return not any(jax.device_get(flags))
 
 
 def _is_within_on_host(limits: ValueLimits, array: HostArray) -> bool:
     if limits.scalars is None or not array.size:
-        real = _real_values(np, limits.encoding, array, limits.low.dtype)
-        return not _outside(np, real, limits.low, limits.high).any()
+        real = real_values(np, limits.encoding, array, limits.low.dtype)
+        return not outside(np, real, limits.low, limits.high).any()
     low, high = limits.scalars
     # If there is a NaN, it is both the minimum and the maximum, and fails these comparisons.
     if array.size > _MAX_POOLED_SIZE:
@@ -124,139 +116,20 @@ def _pooled_by_device(arrays: list[jax.Array]) -> Iterator[list[jax.Array]]:
                 yield [in_device_memory(array)]
 
 
-@jax.jit
-def _is_any_outside(
-    encoding: TensorMeta | None, arrays: list[jax.Array], low: Numbers, high: Numbers
-) -> jax.Array:
-    joined = arrays[0]
-    if len(arrays) > 1:
-        joined = jax.lax.concatenate([array.ravel() for array in arrays], 0)
-    return jnp.any(_outside(jnp, _real_values(jnp, encoding, joined, low.dtype), low, high))
-
-
-def _real_values(
-    xp: ModuleType, encoding: TensorMeta | None, stored: Numbers, real_dtype: DType
-) -> Numbers:
-    """The values without their padding and, if they are quantized, as `real_dtype`."""
-    values = stored.astype(computable(as_dtype(stored)), copy=False)
-    if encoding is None:
-        return values
-    values = from_storage(xp, encoding, values)
-    if encoding.quant is None:
-        return values
-    scale = spread(xp, encoding, "scale", values.shape).astype(real_dtype)
-    zero_point = spread(xp, encoding, "zero_point", values.shape).astype(real_dtype)
-    real: Numbers = (values.astype(real_dtype) - zero_point) * scale
-    return real
-
-
-def _outside(xp: ModuleType, values: Numbers, low: Numbers, high: Numbers) -> Numbers:
-    """A mask of the values that break the limits, as a NaN always does."""
-    low, high = _with_rank_of(xp, values, low), _with_rank_of(xp, values, high)
-    if values.dtype.kind == "c":
-        values = xp.maximum(abs(values.real), abs(values.imag))
-    return ~((low <= values) & (values <= high))
-
-
-def _with_rank_of(xp: ModuleType, values: Numbers, limit: Numbers) -> Numbers:
-    # The user may have made JAX refuse to promote ranks.
-    require_broadcast("a bound", limit.shape, values.shape)
-    padded: Numbers = xp.reshape(limit, (1,) * (values.ndim - limit.ndim) + limit.shape)
-    return padded
-
-
-class _BoundedArray(NamedTuple):
-    path: str
-    meta: TensorMeta
-    limits: ValueLimits
-    array: Numbers
-
-
-class _Outliers(NamedTuple):
-    """How many of `size` values break the limits, and the first that does, with its own limits."""
-
-    number: Integer
-    size: Integer
-    place: Sequence[Integer]
-    value: Numbers
-    low: Numbers
-    high: Numbers
-
-
-def bounds_mismatches(leaves: Iterable[tuple[str, TensorMeta, object]]) -> list[ExplainedMismatch]:
-    """Takes paths, metas and arrays, and gives a mismatch for each array that breaks its limits."""
-    bounded = []
-    for path, meta, leaf in leaves:
-        with locating(path):
-            if item := _with_limits(path, meta, leaf):
-                bounded.append(item)
-
+def bounds_mismatches(bounded: Sequence[BoundedArray]) -> list[ExplainedMismatch]:
+    """A mismatch for each array that breaks its limits."""
     # An error here is raised again below, where it gains its path.
     with contextlib.suppress(MetaError):
-        groups = group_by_limits(enumerate(item.limits for item in bounded))
-        if are_within(groups, [item.array for item in bounded]):
+        groups = group_by_limits(enumerate(tensor.limits for tensor, _ in bounded))
+        if are_within(groups, [array for _, array in bounded]):
             return []
 
     started = []
-    for path, _, limits, array in bounded:
-        find = _find_outliers_compiled if isinstance(array, jax.Array) else _find_outliers_on_host
-        with locating(path), own_settings():
-            started.append(find(limits.encoding, array, limits.low, limits.high))
+    for tensor, array in bounded:
+        with locating(tensor.path), own_settings():
+            started.append(find_outliers(tensor.limits, array))
     mismatches = []
-    for item, outliers in zip(bounded, jax.device_get(started), strict=True):
+    for (tensor, _), outliers in zip(bounded, jax.device_get(started), strict=True):
         if outliers.number:
-            mismatches.append(_report(item.path, item.meta, outliers))
+            mismatches.append(report_outliers(tensor, outliers))
     return mismatches
-
-
-def _with_limits(path: str, meta: TensorMeta, leaf: object) -> _BoundedArray | None:
-    """`None` if there is nothing to check."""
-    array = numbers_of(leaf)
-    # A Python number takes the meta's dtype, if both are floats or both are integers.
-    if (
-        isinstance(leaf, int | float | complex)
-        and meta.dtype is not None
-        and traits(meta.dtype).kind == traits(as_dtype(array)).kind
-    ):
-        array = array.astype(meta.dtype)
-    dtype = as_dtype(array)
-    if dtype is not meta.dtype:
-        meta = meta.replace(dtype=dtype, sharding=None, quant=None, weak_type=False)
-    if not array.size:
-        return None
-    limits = limits_of(meta)
-    if limits is None:
-        return None
-    return _BoundedArray(path, meta, limits, array)
-
-
-def _find_outliers(
-    xp: ModuleType, encoding: TensorMeta | None, stored: Numbers, low: Numbers, high: Numbers
-) -> _Outliers:
-    values = _real_values(xp, encoding, stored, low.dtype)
-    mask = _outside(xp, values, low, high)
-    place, (value, low, high) = first_true(xp, mask, values, low, high)
-    return _Outliers(count_true(xp, mask), mask.size, place, value, low, high)
-
-
-_find_outliers_on_host = functools.partial(_find_outliers, np)
-_find_outliers_compiled = jax.jit(functools.partial(_find_outliers, jnp))
-
-
-def _report(path: str, meta: TensorMeta, outliers: _Outliers) -> ExplainedMismatch:
-    # `[()]` gives NumPy's scalar, which prints with no more digits than its dtype has.
-    value, low, high = outliers.value[()], outliers.low[()], outliers.high[()]
-    low_bound, high_bound = meta.bounds or (None, None)
-    if low_bound is not None and high_bound is not None:
-        expected = f"values from {low!s} to {high!s}"
-    elif low_bound is not None:
-        expected = f"finite values of at least {low!s}"
-    elif high_bound is not None:
-        expected = f"finite values of at most {high!s}"
-    else:
-        expected = "finite values"
-    text = (
-        f"expected {expected}, found {int(outliers.number):,} of {int(outliers.size):,} outside: "
-        f"first {value!s}{format_index(outliers.place)}"
-    )
-    return ExplainedMismatch(Mismatch(path, "values", meta.bounds, value.item()), text)
