@@ -24,7 +24,7 @@ import llama
 
 PARTS = ["first_call", "growth"]
 TOKENS = np.random.default_rng(0).integers(49_152, size=(1, 16))
-EAGER, WRONG = "one eager forward pass", "jaxmeta, on a wrong port"
+EAGER, WRONG = "one forward pass, no jit", "jaxmeta, on a wrong port"
 
 
 @functools.cache
@@ -53,8 +53,7 @@ def one_call(recorded, way):
     config, params = ported()
 
     def eagerly():
-        with jax.disable_jit():
-            return llama.forward(params, TOKENS, config).block_until_ready()
+        return llama.forward(params, TOKENS, config).block_until_ready()
 
     def right():
         assert not jm.compare(recorded, llama.forward, params, TOKENS, config)

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxmeta as jm
-from jaxmeta._trace.proving import recording, survey
+from jaxmeta._trace.proving import recording, survey, transposes
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(8, 16)).astype("float32")
@@ -385,6 +385,30 @@ def test_values_are_dropped_after_their_last_use():
     x = np.ones((3, 7, 11), "float32")
     jm.compare({"0 x": x}, fn, x)
     assert 0 <= max(alive) <= 2
+
+
+@pytest.mark.parametrize(
+    ("product", "copies"),
+    [
+        (lambda x, w: x @ w.T, 0),
+        (lambda x, w: jax.lax.dot_general(x[:, :7], w.T, (([1], [1]), ([], []))), 0),
+        (lambda x, w: jax.lax.dot_general(x[:7], w.T, (([1], [0]), ([0], [1]))), 0),
+        (lambda x, w: (lambda t: x @ t + t.sum())(w.T), 1),
+        (lambda x, w: w.T @ x[:7], 1),
+    ],
+)
+def test_a_large_matrix_is_not_copied_to_be_transposed(product, copies, monkeypatch):
+    monkeypatch.setattr(transposes, "LARGE", 7 * 16)
+    w, seen = W[0, :7], []
+    observe = survey._NearestSearch.observe
+
+    def noting(search, value):
+        seen.append(value.origin.operation)
+        observe(search, value)
+
+    monkeypatch.setattr(survey._NearestSearch, "observe", noting)
+    assert not jm.compare({"0 output": jax.jit(product)(X, w)}, product, X, w)
+    assert seen.count("transpose") == copies
 
 
 def test_names_stay_text():

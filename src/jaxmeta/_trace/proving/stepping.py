@@ -16,6 +16,7 @@ from ..calls import JaxprBody, callee_of
 from .origins import Origin
 from .program import Program, equations_in
 from .runners import Atom, Operand, Runner, ShardRunner
+from .transposes import with_large_transposes_folded
 
 # Products, convolutions, and what may hold some and cannot be opened. The last row is here for the
 # rare `shard_map` that cannot be, and for a loop or a branch on which its devices disagree.
@@ -77,7 +78,8 @@ class _StepwiseRun:
         self._observe = observe
         self._count = 0
         self._own_refs: dict[int, jax.Ref] = {}
-        # A loop's body is looked at once. The key is the id of an equation that the program holds.
+        # A loop's body is looked at once. A key is the id of something that the program holds.
+        self._equations: dict[int, list[JaxprEqn]] = {}
         self._callees: dict[int, JaxprBody | None] = {}
         self._shard_runners: dict[int, ShardRunner] = {}
 
@@ -103,8 +105,11 @@ class _StepwiseRun:
                 return self._made(runner.constant(atom.val, atom), constant, (), runner)
             return values[atom]
 
-        last_uses = _last_uses(body)
-        for position, equation in enumerate(jaxpr.eqns):
+        if id(jaxpr) not in self._equations:
+            self._equations[id(jaxpr)] = with_large_transposes_folded(jaxpr)
+        equations = self._equations[id(jaxpr)]
+        last_uses = _last_uses(equations, jaxpr.outvars)
+        for position, equation in enumerate(equations):
             origin = Origin(equation.primitive.name, equation, within)
             operands = list(map(read, equation.invars))
             results = self._equation(equation, operands, origin, runner)
@@ -217,10 +222,10 @@ class _StepwiseRun:
         return value
 
 
-def _last_uses(body: JaxprBody) -> dict[Var, int]:
+def _last_uses(equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> dict[Var, int]:
     """The position of the last equation that reads each variable. An output's is past the end."""
     last_uses = {}
-    readers = [*(equation.invars for equation in body.jaxpr.eqns), body.jaxpr.outvars]
+    readers = [*(equation.invars for equation in equations), outputs]
     for position, atoms in enumerate(readers):
         for atom in atoms:
             if isinstance(atom, Var):
