@@ -14,7 +14,7 @@ from .._meta.arrays import is_torch, varying_axes
 from .._meta.dtypes import STRING, DType, key_impl, traits
 from .._meta.host import HostArray, fetch, to_torch
 from .._meta.placement import for_computing, is_abstract, is_offloaded, spec_of, splits_of
-from .._meta.settings import is_tracing, own_settings
+from .._meta.settings import is_tracing, needs_own_settings, own_settings
 
 if TYPE_CHECKING:
     import torch
@@ -57,6 +57,21 @@ def place(values: BuiltArray, target: Target, *, copy: bool = False) -> BuiltArr
         return _copied(array) if copy else array
     with own_settings():
         return _upload(array, target, copy=copy)
+
+
+def place_fresh(array: HostArray, target: Target) -> BuiltArray:
+    """`place`, in half the time, for an array that was just made in the target's dtype.
+
+    It is for use outside a trace, and not for PRNG keys.
+    """
+    if target.library == "numpy":
+        return array
+    is_plain = array.shape == target.shape and not target.weak_type
+    if target.sharding is None or not is_plain or needs_own_settings():
+        return place(array, target)
+    return jax.make_array_from_callback(
+        array.shape, target.sharding, array.__getitem__, array.dtype
+    )
 
 
 def place_jax(array: jax.Array, target: Target, *, copy: bool = False) -> jax.Array:

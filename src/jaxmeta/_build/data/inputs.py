@@ -51,7 +51,7 @@ def given_data(meta: TensorMeta, data: Any, share: ProcessShare, *, cast: bool) 
 
     original = data
     typed_arrays = _typed_arrays(data)
-    if cast and any(_is_castable(typed, meta) for typed in typed_arrays):
+    if cast and any(is_castable(typed, meta) for typed in typed_arrays):
         # A row that is an array is cast by itself, since rows may differ in dtype.
         data = jax.tree.map(lambda row: _cast_if_castable(row, meta), data)
         typed_arrays = _typed_arrays(data)
@@ -74,7 +74,7 @@ def compare_dtypes(path: str, given: GivenData, comparison: Comparison) -> None:
     for typed in one_of_each_dtype.values():
         wanted, found = TensorMeta((), given.meta.dtype), meta_of(typed)
         for field, left, right, advice in differences(wanted, found, (None, typed), strict=False):
-            if _is_castable(typed, given.meta):
+            if is_castable(typed, given.meta):
                 advice = _advice_with_cast(advice, typed, known_dtype(given.meta))
             comparison.record(Mismatch(path, field, left, right), advice)
 
@@ -118,7 +118,7 @@ def _typed_arrays(data: object) -> list[LibraryArray]:
     return list(filter(is_array, jax.tree.leaves(data)))
 
 
-def _is_castable(typed: LibraryArray, meta: TensorMeta) -> bool:
+def is_castable(typed: LibraryArray, meta: TensorMeta) -> bool:
     """Whether `cast=True` converts an array, which it does within one kind of number."""
     source, target = as_dtype(typed), known_dtype(meta)
     kind = traits(source).kind
@@ -131,6 +131,6 @@ def _is_castable(typed: LibraryArray, meta: TensorMeta) -> bool:
 
 
 def _cast_if_castable(row: object, meta: TensorMeta) -> object:
-    if is_array(row) and _is_castable(row, meta):
+    if is_array(row) and is_castable(row, meta):
         return cast_array(fetch(row), known_dtype(meta))
     return row

@@ -9,7 +9,7 @@ from ...._meta.placement import find_device
 from ...._meta.settings import is_tracing
 from ...._meta.tree import flat_view
 from ...._meta.types import PyTree
-from ...placing import place
+from ...placing import place_fresh
 from ...resolving import DeviceOption, library_of
 from ..agreement import require_jax_for_local
 from .examples import split_into_columns
@@ -80,8 +80,8 @@ def collate(
     field_targets, mask_targets = targets_for(plan, chosen, device)
     arrays = []
     for column, value, target in zip(measured.columns, fills, field_targets, strict=True):
-        arrays.append(place(padded(column, value, target, rows, side), target))
+        arrays.append(place_fresh(padded(column, value, target, rows, side), target))
     masks = {}
     for name, target in zip(plan.names, mask_targets, strict=True):
-        masks[name] = place(mask(measured, name, target, rows, side), target)
+        masks[name] = place_fresh(mask(measured, name, target, rows, side), target)
     return flat.rebuild(arrays), masks

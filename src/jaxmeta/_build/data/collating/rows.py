@@ -18,8 +18,8 @@ from ...._meta.dtypes import STRING, DType, dtype_name, traits
 from ...._meta.errors import MetaError, located
 from ...._meta.host import HostArray, fetch
 from ...._meta.tensor import TensorMeta, known_dtype
-from ...casting import cast_checked
-from ..inputs import compare_dtypes, given_data
+from ...casting import cast_array, cast_checked
+from ..inputs import compare_dtypes, given_data, is_castable
 from ..shares import WHOLE
 from .examples import GivenColumn
 
@@ -98,10 +98,14 @@ def _all_at_once(path: str, meta: TensorMeta, column: Sequence[Any]) -> Column |
     counts = [array.size for array in column]
     if len(dtypes) > 1 or sum(counts) > MAX_JOINED_SIZE * len(column):
         return None
-    joined = _as_array(path, meta, np.concatenate(column, axis=None))
-    return [
-        part.reshape(array.shape) for part, array in zip(_cut(joined, counts), column, strict=True)
-    ]
+    joined = np.concatenate(column, axis=None)
+    joined = (
+        cast_array(joined, dtype) if is_castable(joined, meta) else _as_array(path, meta, joined)
+    )
+    parts = _cut(joined, counts)
+    if {array.ndim for array in column} == {1}:
+        return parts
+    return [part.reshape(array.shape) for part, array in zip(parts, column, strict=True)]
 
 
 def _from_lists(rows: Sequence[Sequence[object]], dtype: DType) -> list[HostArray] | None:
@@ -109,8 +113,11 @@ def _from_lists(rows: Sequence[Sequence[object]], dtype: DType) -> list[HostArra
     if dtype.kind in "iu" and dtype.isbuiltin == 1:
         # `struct` reads Python's ints faster than NumPy does, and refuses floats and overflows.
         with contextlib.suppress(struct.error, TypeError, OverflowError):
-            code = dtype.char
-            return [np.frombuffer(struct.pack(f"{len(row)}{code}", *row), dtype) for row in rows]
+            arrays = []
+            for row in rows:
+                packed = struct.Struct(f"{len(row)}{dtype.char}").pack(*row)
+                arrays.append(np.frombuffer(packed, dtype))
+            return arrays
     joined = cast_checked(list(itertools.chain.from_iterable(rows)), dtype)
     return _cut(joined, list(map(len, rows))) if joined.ndim == 1 else None
 
