@@ -1,14 +1,17 @@
 """Paths: the keys that lead to a leaf, joined by `/`."""
 
+import collections
+import contextlib
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
+from .errors import MetaError, located
 from .imported import imported_class
 from .types import PyTree, TreeDef
 
@@ -37,10 +40,14 @@ def flatten_with_paths(
     `on_end` is called with each leaf and each `None`, and the keys that make up its path.
     """
     walk = _Walk(is_leaf, whole, on_tie, on_end)
-    if walk.variable_class or whole or on_end:
-        keyed, structure = jax.tree.flatten_with_path(tree, walk.visit, is_leaf_takes_path=True)
-    else:
-        keyed, structure = jax.tree.flatten_with_path(tree, is_leaf)
+    try:
+        if walk.variable_class or whole or on_end:
+            keyed, structure = jax.tree.flatten_with_path(tree, walk.visit, is_leaf_takes_path=True)
+        else:
+            keyed, structure = jax.tree.flatten_with_path(tree, is_leaf)
+    except (ValueError, TypeError):
+        _require_sortable_keys(tree, is_leaf)
+        raise
     paths = []
     leaves = []
     for keys, leaf in keyed:
@@ -50,6 +57,53 @@ def flatten_with_paths(
         if on_end:
             on_end(texts, leaf)
     return paths, leaves, structure
+
+
+def flatten_without_paths(
+    tree: PyTree, is_leaf: Callable[[object], bool] | None = None
+) -> tuple[list[Any], TreeDef]:
+    """`jax.tree.flatten` for a user's tree. It finds a path only for an error."""
+    try:
+        return jax.tree_util.default_registry.flatten(tree, is_leaf)
+    except (ValueError, TypeError):
+        _require_sortable_keys(tree, is_leaf)
+        raise
+
+
+def _require_sortable_keys(tree: PyTree, is_leaf: Callable[[object], bool] | None) -> None:
+    """JAX sorts a dict's keys, and if it cannot, its error does not say which dict is at fault."""
+    faults = []
+
+    def visit(keys: _Keys, node: object) -> bool:
+        if is_leaf is not None and is_leaf(node):
+            return True
+        if not isinstance(node, Mapping) or isinstance(node, collections.OrderedDict):
+            return False
+        try:
+            sorted(node)
+        except TypeError:
+            if not jax.tree_util.all_leaves([node]):
+                faults.append(located(path_text(keys), _unsortable(node)))
+            return True
+        return False
+
+    # The caller raises any other fault.
+    with contextlib.suppress(ValueError, TypeError):
+        jax.tree.flatten_with_path(tree, visit, is_leaf_takes_path=True)
+    if faults:
+        raise faults[0] from None
+
+
+def _unsortable(node: Mapping[object, object]) -> MetaError:
+    first_of_type: dict[type, object] = {}
+    for key in node:
+        first_of_type.setdefault(type(key), key)
+    keys = list(first_of_type.values() if len(first_of_type) > 1 else node)
+    shown = " and ".join(f"{key!r:.40}" for key in keys[:3])
+    return MetaError(
+        f"JAX cannot sort the keys of this {type(node).__name__}, such as {shown}; "
+        "make them all strings, or use an OrderedDict"
+    )
 
 
 class _Walk:

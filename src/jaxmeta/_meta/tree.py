@@ -21,7 +21,7 @@ from .flat import FlatTree
 from .flax_boxes import annotations_in
 from .folding import natural_key, natural_order
 from .lookup import PathIndex
-from .paths import OnEnd, flatten_with_paths, join, matches
+from .paths import OnEnd, flatten_with_paths, flatten_without_paths, join, matches
 from .shapes import as_bindings
 from .sharding.logical import Axes
 from .sharding.sharder import MAX_REPLICATED, Rules, Sharder
@@ -450,7 +450,7 @@ def collision(path: str) -> MetaError:
 
 def flatten(tree: PyTree) -> tuple[list[Any], TreeDef]:
     """The leaves and the structure of `tree`, in which a meta is a leaf."""
-    return jax.tree.flatten(tree, is_value)
+    return flatten_without_paths(tree, is_value)
 
 
 def as_tree(

@@ -16,6 +16,7 @@ from ..._meta.arrays import LibraryArray, has_values, is_array, is_tensor
 from ..._meta.dtypes import STRING, DType, allows_explicit_x64, as_dtype, canonical_dtype, traits
 from ..._meta.errors import MetaError
 from ..._meta.host import as_array, fetch, to_numpy
+from ..._meta.paths import flatten_without_paths
 from ..._meta.tensor import TensorMeta, known_dtype, meta_of
 from ..casting import cast_array, cast_checked
 from ..placing import BuiltArray
@@ -115,7 +116,7 @@ def _typed_arrays(data: object) -> list[LibraryArray]:
     # NumPy's scalars in a list count as numbers.
     if not is_array(first) or first.ndim == 0:
         return []
-    return list(filter(is_array, jax.tree.leaves(data)))
+    return list(filter(is_array, flatten_without_paths(data)[0]))
 
 
 def is_castable(typed: LibraryArray, meta: TensorMeta) -> bool:

@@ -10,6 +10,7 @@ from jax.sharding import AxisType, Mesh
 
 from ..._meta.arrays import Shaped, is_tensor
 from ..._meta.flat import FlatTree
+from ..._meta.paths import flatten_without_paths
 from ..._meta.spellings import other_spelling
 from ..._meta.tensor import TensorMeta
 from ..._meta.types import PyTree
@@ -39,7 +40,7 @@ def is_function(init: object) -> bool:
     """A module of NNX or Equinox can be called too, and is a tree since it holds arrays."""
     if isinstance(init, jax.tree_util.Partial):
         return True
-    return callable(init) and not any(map(is_tensor, jax.tree.leaves(init)))
+    return callable(init) and not any(map(is_tensor, flatten_without_paths(init)[0]))
 
 
 def supply_of_tree(tree: PyTree, model: FlatTree, positions: Sequence[int]) -> Supply:

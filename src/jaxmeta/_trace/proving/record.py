@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from ..._meta.arrays import HostArray, is_torch
 from ..._meta.imported import imported_class
+from ..._meta.tree import flatten
 from ..._meta.types import PyTree
 from .program import Program, traced_program
 from .recording import Recorder
@@ -41,7 +41,8 @@ def record(fn: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> dic
     owner = getattr(fn, "__self__", fn)
     if isinstance(owner, imported_class("torch.nn", "Module")):
         return record_module(owner, fn, args, kwargs)
-    if any(map(is_torch, jax.tree.leaves((args, kwargs)))):
+    leaves, _ = flatten({"args": args, "kwargs": kwargs})
+    if any(map(is_torch, leaves)):
         raise TypeError(
             "the arguments are PyTorch's, and fn is no torch.nn.Module; pass the module itself, "
             "or NumPy arrays for a JAX function"
