@@ -1,6 +1,7 @@
-"""Trains a small language model on Python's own help text, or on a file that you name."""
+"""Trains a small language model on the lines of Python's help text, or of a file that you name."""
 
 import argparse
+import bisect
 import functools
 import math
 import sys
@@ -20,25 +21,39 @@ import jaxmeta as jm
 
 CONFIG = Config()
 MICROBATCHES, MICROBATCH_SIZE = 2, 8
+BUCKETS = (CONFIG.context // 2, CONFIG.context)  # the step is traced once for each
 SAVE_EVERY = 1000
 
 KV = jm.TensorMeta(("batch", "context", "heads", "width // heads"), "float32")
-TOKENS = jm.TensorMeta((MICROBATCHES, "batch", CONFIG.context), "int32", bounds=(0, VOCABULARY - 1))
+TOKENS = jm.TensorMeta(("batch", "seq"), "int32", bounds=(0, VOCABULARY - 1))
 BATCH = jm.TreeMeta({"tokens": TOKENS, "targets": TOKENS})
 CACHE = jm.TreeMeta([{"k": KV, "v": KV}] * CONFIG.layers)
 
 
-def batches(data, size, seed):
+def examples_in(text):
+    """One for each line. `collate` cuts nothing, so a line is split if it exceeds the context."""
+    examples = []
+    for line in text.splitlines(keepends=True):
+        for start in range(0, len(line) - 1, CONFIG.context):
+            piece = list(line[start : start + CONFIG.context + 1])
+            examples.append({"tokens": piece[:-1], "targets": piece[1:]})
+    return examples
+
+
+def epochs(examples, size, seed):
+    """Lists of up to `size` examples. Those of a bucket go together, which saves padding."""
     random = np.random.default_rng(seed)
     while True:
-        starts = random.integers(len(data) - CONFIG.context, size=(MICROBATCHES, size, 1))
-        window = data[starts + np.arange(CONFIG.context + 1)].astype(np.int32)
-        yield {"tokens": window[..., :-1], "targets": window[..., 1:]}
+        shuffled = [examples[index] for index in random.permutation(len(examples))]
+        shuffled.sort(key=lambda example: bisect.bisect_left(BUCKETS, len(example["tokens"])))
+        for start in random.permutation(range(0, len(shuffled), size)):
+            yield shuffled[start : start + size]
 
 
-def loss_of(params, batch):
+def total_loss(params, batch, is_real):
     logits, _ = forward(params, batch["tokens"], CONFIG)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]).mean()
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
+    return losses.sum(where=is_real)
 
 
 def init_state(optimizer, key):
@@ -46,18 +61,24 @@ def init_state(optimizer, key):
     return {"params": params, "optimizer": optimizer.init(params), "step": jnp.int32(0)}
 
 
-def train_step(optimizer, state, sums, batch):
-    """Adds each microbatch's gradients to `sums`, and applies their mean."""
+def train_step(optimizer, state, sums, batch, is_real):
+    """Adds each microbatch's gradients to `sums`, and applies their mean over the real tokens."""
+
+    def as_microbatches(array):
+        # Each takes some rows of every device, so that none has to move.
+        return array.reshape(-1, MICROBATCHES, array.shape[1]).swapaxes(0, 1)
 
     def accumulate(sums, microbatch):
-        loss, grads = jax.value_and_grad(loss_of)(state["params"], microbatch)
+        loss, grads = jax.value_and_grad(total_loss)(state["params"], *microbatch)
         return optax.tree.add(sums, grads), loss
 
-    sums, losses = jax.lax.scan(accumulate, sums, batch)
-    mean = optax.tree.scale(1 / MICROBATCHES, sums)
+    sums, losses = jax.lax.scan(accumulate, sums, jax.tree.map(as_microbatches, (batch, is_real)))
+    count = is_real.sum()
+    mean = optax.tree.scale(1 / count, sums)
     updates, moments = optimizer.update(mean, state["optimizer"], state["params"])
     params = optax.apply_updates(state["params"], updates)
-    return {"params": params, "optimizer": moments, "step": state["step"] + 1}, sums, losses.mean()
+    state = {"params": params, "optimizer": moments, "step": state["step"] + 1}
+    return state, sums, losses.sum() / count
 
 
 def resume(checkpoints, metas):
@@ -67,20 +88,23 @@ def resume(checkpoints, metas):
     return checkpoints.restore(None, args=ocp.args.StandardRestore(jm.abstract(metas)))
 
 
-def train(data, steps, checkpoints):
+def train(examples, steps, checkpoints):
     optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 6e-3, steps // 20, steps))
     init = functools.partial(init_state, optimizer)
     key = jax.random.key(0)
 
     mesh = jax.sharding.Mesh(jax.devices(), ("data",))
-    size = math.ceil(MICROBATCH_SIZE / mesh.size) * mesh.size
-    batch_metas = BATCH.shard(mesh, axes={"batch": "data"}).bind(batch=size)
+    size = MICROBATCHES * math.ceil(MICROBATCH_SIZE / mesh.size) * mesh.size
+    batch_metas = BATCH.shard(mesh, axes={"batch": "data"})
+    sizes = {"batch": size, "seq": BUCKETS}
     metas = jm.eval_meta(init, key).shard(mesh, fsdp="data")  # nothing is allocated yet
     sum_metas = metas["params"].cast_floats("float32")
     print(jm.summary(metas, depth=1))
 
     # Does the step return the state that it was given? If not, it would compile twice.
-    returned = jm.eval_meta(train_step, optimizer, metas, sum_metas, batch_metas)
+    longest = batch_metas.bind(batch=size, seq=BUCKETS[-1])
+    mask_meta = longest["tokens"].replace(dtype="bool", bounds=None)
+    returned = jm.eval_meta(train_step, optimizer, metas, sum_metas, longest, mask_meta)
     jm.check(metas, returned["0"], strict=True)
 
     if checkpoints.latest_step() is None:
@@ -103,13 +127,13 @@ def train(data, steps, checkpoints):
         return train_step(optimizer, *arguments)
 
     losses = []
-    loader = batches(data, size, seed=done)
+    loader = epochs(examples, size, seed=done)
     with Progress() as progress:
         bar = progress.add_task("training", total=steps, completed=done)
         for number in range(done + 1, steps + 1):
-            batch = next(loader)
+            batch, masks = jm.collate(batch_metas, next(loader), sizes=sizes)
             jm.check(batch_metas, batch, values=True)  # an id past the vocabulary would go unseen
-            state, sums, loss = step(state, sums, jm.from_data(batch_metas, batch))
+            state, sums, loss = step(state, sums, batch, masks["seq"])
             sums = jm.refill(sums, 0)  # the same memory again
             losses.append(float(loss))
             progress.update(bar, advance=1, description=f"loss {losses[-1]:.2f}")
@@ -144,17 +168,18 @@ def main():
         text = options.text.read_bytes() if options.text else "".join(topics.values()).encode()
     except OSError as error:
         parser.error(str(error))
-    if len(text) <= CONFIG.context or options.steps < 1:
-        parser.error(f"it takes a step or more, and a text of over {CONFIG.context} bytes")
+    examples = examples_in(text)
+    if not examples or options.steps < 1:
+        parser.error("it takes a step or more, and a text that has more than empty lines")
 
-    data = np.frombuffer(text, np.uint8)
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.checkpoints or Path(scratch)).resolve()
         with ocp.CheckpointManager(folder) as checkpoints:
-            params = train(data, options.steps, checkpoints)
-    prompt = data[:4].astype(np.int32)
+            params = train(examples, options.steps, checkpoints)
+    prompt = np.array(examples[0]["tokens"][:4], np.int32)
     for tokens in sample(params, prompt, jax.random.key(1), count=4).tolist():
-        print("sample:", repr(bytes([*prompt, *tokens]).decode(errors="replace")))
+        line = bytes([*prompt, *tokens]).partition(b"\n")[0]
+        print("sample:", repr(line.decode(errors="replace")))
 
 
 if __name__ == "__main__":

@@ -8,22 +8,24 @@ from safetensors.numpy import save_file
 EXAMPLES = ROOT / "examples"
 
 
-def test_the_language_model_learns_with_one_trace_and_resumes_on_a_mesh(run_python, tmp_path):
+def test_the_language_model_learns_with_one_trace_for_each_bucket_and_resumes_on_a_mesh(run_python, tmp_path):
     pytest.importorskip("optax")
     pytest.importorskip("orbax.checkpoint")
-    (tmp_path / "text.txt").write_text("the quick brown fox jumps. " * 100)
+    # One line is longer than the context, and the number of lines leaves a short last batch.
+    lines = ["the quick brown fox.\n", "the quick brown fox jumps over the dog.\n"] * 25
+    (tmp_path / "text.txt").write_text("".join(lines) + "\n" + "the quick brown fox. " * 3)
 
     def train(steps, devices):
         arguments = [tmp_path / "text.txt", "--steps", steps, "--checkpoints", tmp_path / "saved"]
         settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
         output = run_python(EXAMPLES / "train_lm.py", *arguments, **settings)
         assert f"mesh(data={devices})" in output
-        assert "traces of the step: 1\n" in output
+        assert "traces of the step: 2\n" in output
         assert "quick brown" in output
         return map(float, re.search(r"loss (\S+) -> (\S+);", output).groups())
 
     first, last = train(40, devices=1)
-    resumed, _ = train(45, devices=4)
+    resumed, _ = train(48, devices=4)
     assert max(last, resumed) < first / 4
 
 

@@ -64,7 +64,7 @@ def flatten_without_paths(
 ) -> tuple[list[Any], TreeDef]:
     """`jax.tree.flatten` for a user's tree. It finds a path only for an error."""
     try:
-        return jax.tree_util.default_registry.flatten(tree, is_leaf)
+        return jax.tree.flatten(tree, is_leaf)
     except (ValueError, TypeError):
         _require_sortable_keys(tree, is_leaf)
         raise
