@@ -22,7 +22,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
 nitpicky = True
 myst_heading_anchors = 4
-smartquotes = False
+smartquotes_action = "D"
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True
 autodoc_member_order = "bysource"
@@ -60,6 +60,9 @@ def directive_for(item):
         directive = f".. autofunction:: jaxmeta.{name}"
     elif issubclass(value, Exception):
         directive = f".. autoexception:: jaxmeta.{name}"
+    elif issubclass(value, tuple):
+        # A named tuple's fields are its only members, and its docstring has them as arguments.
+        directive = f".. autoclass:: jaxmeta.{name}"
     else:
         directive = f".. autoclass:: jaxmeta.{name}\n   :members:"
         directive += "\n   :exclude-members: tree_flatten, tree_flatten_with_keys, tree_unflatten"
