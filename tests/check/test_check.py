@@ -315,3 +315,15 @@ def test_only_a_number_that_does_not_fit_is_called_out_of_range():
     small = TensorMeta((), "int8")
     assert "300 is outside the range of int8" in str(failure(small, 300))
     assert "outside the range" not in str(failure(small, 3, strict=True))
+
+
+def test_in_one_process_a_part_is_the_whole_and_need_not_be_placed(auto_mesh):
+    rows = jm.TensorMeta(("n", 3), "float32")
+    sharded = rows.shard(auto_mesh, axes={"n": "data"})
+    assert jm.check(sharded, jnp.ones((8, 3)), local=True) == {"n": 8}
+    with pytest.raises(jm.MismatchError, match="shape"):
+        jm.check(sharded, jnp.ones((8, 2)), local=True)
+    planned = rows.shard(auto_mesh.abstract_mesh, axes={"n": "data"})
+    for metas, words in [(rows, "needs a sharding"), (planned, "needs a mesh of devices")]:
+        with pytest.raises(jm.MetaError, match=words):
+            jm.check(metas, jnp.ones((8, 3)), local=True)

@@ -123,6 +123,56 @@ def test_a_strided_array_is_read_whole_and_no_further(size, bad):
         jm.check(meta, wide[:, 1], values=True)
 
 
+@pytest.mark.parametrize("way", ["good", "bad", "diff"])
+def test_offloaded_state_comes_to_the_devices_a_part_at_a_time(way, auto_mesh, monkeypatch):
+    monkeypatch.setattr("jaxmeta._check.values.pacing.MAX_COPIED_BYTES", 3 * 16)
+    on_host = jax.NamedSharding(auto_mesh, P("data"), memory_kind="pinned_host")
+    values = [np.full(16, 1 if way == "good" else NAN, "float32")] * 10
+    state = jax.device_put(values, on_host)
+    put, get, events = jax.device_put, jax.device_get, []
+
+    def copying(array, sharding):
+        events.append("copy" if getattr(array, "sharding", None) == on_host else "")
+        return put(array, sharding)
+
+    monkeypatch.setattr(jax, "device_put", copying)
+    monkeypatch.setattr(jax, "device_get", lambda x: (events.append(" "), get(x))[1])
+    found = jm.diff(values if way == "diff" else jm.describe(state), state, values=True)
+    assert len(found) == (10 if way == "bad" else 0)
+    assert max(run.count("copy") for run in "".join(events).split()) == 3
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
+)
+def test_subnormals_meet_bounds_as_in_numpy(dtype):
+    least = float(jnp.finfo(dtype).smallest_subnormal)
+    values = (np.array([2, 1, 0, -0.0, -1, -2]) * least).astype(dtype)
+    with jax.enable_x64(dtype == "float64"):
+        for bounds, count in [((0, 1), 2), ((None, 0), 2), ((least, 1), 4), ((-least, least), 2)]:
+            # Small arrays on a CPU are read by NumPy.
+            meta, many = T((6000,), dtype, bounds=bounds), np.tile(values, 1000)
+            report = str(jm.diff(meta, jnp.asarray(many), values=True))
+            assert report == str(jm.diff(meta, many, values=True))
+            assert f"found {count},000 of" in report
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [("float32",) * 2, ("float32", "float64"), ("bfloat16", "float32"), ("complex64",) * 2],
+)
+def test_subnormals_differ_as_in_numpy(left, right):
+    least, normal = 2.0**-133, 2.0**-126
+    a, b = np.meshgrid(*[[0, least, -least, 9 * least, normal, normal + least, 1]] * 2)
+    for rtol, atol in [(0, 0), (0.01, 0), (0, 2 * least), (0, 0.5)]:
+        count = np.sum(~np.isclose(b, a, rtol, atol))
+        options = {"values": True, "rtol": rtol, "atol": atol, "ignore": "dtype"}
+        found = jm.diff(jnp.asarray(a.astype(left)), b.astype(right), **options)
+        assert f" {count} of 49" in str(found)
+    found = jm.diff(jnp.asarray(np.array(least, left)), np.array(0, right), **options | {"atol": 0})
+    assert "most by 9.18e-41" in str(found)
+
+
 def test_checked_sees_arguments_and_results():
     unit = T((), "f32", bounds=(0, 1))
     double = jm.checked({"x": unit}, returns=unit, values=True)(lambda x: 2 * x)

@@ -8,7 +8,7 @@ from .._meta.shapes import as_dim
 from .._meta.types import PyTree
 from .comparison import Comparison
 from .pairing import side_of, side_of_metas
-from .plan import CheckPlan, plan_of
+from .plan import CheckPlan, UnplannedTree, plan_of
 
 
 def check(
@@ -18,6 +18,7 @@ def check(
     dims: Mapping[str, object] | None = None,
     strict: bool = False,
     values: bool = False,
+    local: bool = False,
 ) -> dict[str, Any]:
     """Checks arrays against metas. Without `values`, it moves no data and adds nothing to a trace.
 
@@ -29,20 +30,23 @@ def check(
         values: Whether the numbers must also be within their bounds, and finite unless a bound is
             infinite. That waits for the devices, once. Under `jit` the check becomes part of the
             program, which then fails with a `jax.errors.JaxRuntimeError` that holds the report.
+        local: Whether the arrays are only this process's parts of those that the metas describe,
+            as for `from_data`. Sizes, in `dims` and in the result, are still those of the whole.
 
     Returns:
         The size of each named dim, and a tuple of sizes for each `"*name"`.
 
     Raises:
         MismatchError: Anything disagrees. It lists every mismatch.
-        MetaError: `values` is true, and `value` holds metas in place of arrays.
+        MetaError: `values` is true, and `value` holds metas in place of arrays; or `local` is
+            true, and no meta has a sharding.
 
     >>> jm.check(jm.TensorMeta(("batch", 3), "float32"), np.zeros((8, 3), "float32"))
     {'batch': 8}
     """
     given = given_sizes(dims) if dims else None
     plan = plan_of(metas)
-    if isinstance(plan, CheckPlan):
+    if isinstance(plan, CheckPlan) and not local:
         row = plan.row_of(value, strict, values)
         sizes = plan.sizes_in(row, given) if row else None
         if sizes is None:
@@ -53,10 +57,15 @@ def check(
             _refuse_typos(given.keys(), plan.names)
         return sizes
 
-    if not strict and not values and plan.agrees_with(value):
+    is_plain = not strict and not values and not local
+    if is_plain and isinstance(plan, UnplannedTree) and plan.agrees_with(value):
         return given or {}
     expected = side_of_metas(metas)
-    comparison = Comparison(given, strict=strict, keeps_pairs=values)
+    if local and not any(
+        leaf and leaf.is_tensor and leaf.meta.sharding for leaf in expected.leaves
+    ):
+        raise MetaError("local=True needs a sharding, to tell which part this process holds")
+    comparison = Comparison(given, strict=strict, keeps_pairs=values, local=local)
     comparison.add_sides(expected, side_of(value))
     sizes = comparison.finish_check()
     if given:

@@ -1,14 +1,16 @@
 """The one comparison behind `check`, `checked` and `diff`."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
 from .._meta.arrays import has_values, is_number, is_tensor
 from .._meta.dtypes import holds, traits
-from .._meta.errors import MetaError, MismatchError, suggestions
+from .._meta.errors import MetaError, MismatchError, locating, suggestions
 from .._meta.paths import as_strings, join, matches
+from .._meta.processes import Team
 from .._meta.settings import is_tracing
 from .._meta.tensor import TensorMeta
 from .._meta.types import PyTree, TreeDef
@@ -27,13 +29,17 @@ from .pairing import (
     side_of_flat,
     side_of_metas,
 )
+from .parts import cuts_of, explain_part, meta_for_values, whole_shape
 from .plan import CheckPlan, DimRow
 from .report import FIELDS, Diff, ExplainedMismatch, Mismatch, contrast, explained_diff, with_idle
 from .structure import container_mismatches
 from .values.closeness import Tolerance, array_mismatches
+from .values.elements import is_split_across_processes
 from .values.outliers import bounded_arrays
 from .values.staged import stage_check
 from .values.within import bounds_mismatches
+
+_Pair: TypeAlias = tuple[str, ComparedLeaf, ComparedLeaf]
 
 
 class Comparison:
@@ -45,6 +51,7 @@ class Comparison:
         ignore: Fields whose mismatches are dropped.
         skip: Globs of paths that are left out.
         keeps_pairs: Whether paired leaves are kept, so that their values can be compared later.
+        local: Whether the found arrays are only this process's parts.
     """
 
     def __init__(
@@ -55,6 +62,7 @@ class Comparison:
         ignore: tuple[str, ...] = (),
         skip: tuple[str, ...] = (),
         keeps_pairs: bool = False,
+        local: bool = False,
     ) -> None:
         self.dims = DimSolver(dims)
         # The mismatches so far, except those of shapes, which `dims` has.
@@ -66,7 +74,10 @@ class Comparison:
         self._ignore = ignore
         self._skip = skip
         self._keeps_pairs = keeps_pairs
-        self._pairs: list[tuple[str, ComparedLeaf, ComparedLeaf]] = []
+        self._local = local
+        self._pairs: list[_Pair] = []
+        # What each of the other processes has found in its own arrays, if anything.
+        self._reports_of_others: dict[int, str] = {}
 
     def add(self, plan: CheckPlan, tree: PyTree, prefix: str = "") -> None:
         """Compares `tree` with the metas of `plan`. Paths in the report start with `prefix`."""
@@ -115,9 +126,32 @@ class Comparison:
                 "diff(values=True) needs the numbers, and a trace has none; "
                 "call it outside jit, or use check(values=True)"
             )
+        shardings = []
+        shared_paths = set()
+        for path, wanted, offered in self._pairs:
+            for array in filter(is_split_across_processes, (wanted.value, offered.value)):
+                shardings.append(array.sharding)
+                shared_paths.add(path)
+        sound = self.take_sound_pairs()
+
+        def compare_own() -> tuple[str, list[str]]:
+            self._compare_values([pair for pair in sound if pair[0] not in shared_paths], tolerance)
+            report = str(self.result() or "") if shared_paths else ""
+            return report, sorted(shared_paths - {path for path, _, _ in sound})
+
+        # All processes must run the same programs on the arrays that they share, whatever each
+        # has found in its own.
+        for process, (report, unsound) in Team(shardings, waits=False).pool(compare_own).items():
+            shared_paths = shared_paths - set(unsound)
+            if report:
+                self._reports_of_others[process] = report
+        if shared_paths:
+            self._compare_values([pair for pair in sound if pair[0] in shared_paths], tolerance)
+
+    def _compare_values(self, sound: list[_Pair], tolerance: Tolerance | None) -> None:
         against_bounds = []
         against_arrays = []
-        for path, wanted, offered in self.take_sound_pairs():
+        for path, wanted, offered in sound:
             is_description = is_tensor(wanted.value) and not has_values(wanted.value)
             if tolerance is None or is_description:
                 against_bounds.append((path, wanted.meta, offered.value))
@@ -126,13 +160,14 @@ class Comparison:
         self.found += bounds_mismatches(bounded_arrays(against_bounds))
         self.found += array_mismatches(against_arrays, tolerance or Tolerance())
 
-    def take_sound_pairs(self) -> list[tuple[str, ComparedLeaf, ComparedLeaf]]:
+    def take_sound_pairs(self) -> list[_Pair]:
         """Removes the kept pairs, and gives the path and leaves of each whose values compare."""
         self.dims.settle()
         kept, self._pairs = self._pairs, []
         if "values" in self._ignore:
             return []
         wrong_shape = {shapes.path for shapes in self.dims.faults}
+        wrong_shape |= {mismatch.path for mismatch, _ in self.found if mismatch.field == "shape"}
         wrong_dtype = {mismatch.path for mismatch, _ in self.found if mismatch.field == "dtype"}
         sound = []
         for path, wanted, offered in kept:
@@ -168,6 +203,8 @@ class Comparison:
         elif self._keeps_pairs:
             self.add_values()
         self.require(heading)
+        for process, report in self._reports_of_others.items():
+            raise MismatchError(f"process {process} failed: {heading}{report}")
         return self.dims.sizes
 
     def _stage_values(self, heading: str) -> None:
@@ -205,6 +242,9 @@ class Comparison:
             return
         self.total += 1
         expected, found = wanted.meta, offered.meta
+        if self._local:
+            with locating(path):
+                wanted, expected, found = self._as_whole(path, wanted, offered)
         if self._keeps_pairs:
             self._pairs.append((path, wanted, offered))
         if expected.dtype is not found.dtype and not self._strict:
@@ -223,6 +263,28 @@ class Comparison:
         for difference in differences(expected, found, leaves, strict=self._strict):
             mismatch = Mismatch(path, difference.field, difference.expected, difference.found)
             self.record(mismatch, difference.note)
+
+    def _as_whole(
+        self, path: str, wanted: ComparedLeaf, offered: ComparedLeaf
+    ) -> tuple[ComparedLeaf, TensorMeta, TensorMeta]:
+        """For a part: the leaf to hold its values to, and both sides' metas of the whole array."""
+        if is_split_across_processes(offered.value):
+            raise MetaError("the array spans processes, so it is no part; leave out local=True")
+        cuts = cuts_of(wanted.meta)
+        # A part is not placed yet.
+        expected, found = altered(wanted.meta, sharding=None), altered(offered.meta, sharding=None)
+        part = found.storage_shape
+        if not cuts or part is None:
+            return wanted, expected, found
+        whole = whole_shape(part, cuts)
+        note = explain_part(part, cuts)
+        if whole is None:
+            self.record(Mismatch(path, "shape", expected.storage_shape, part), note)
+            return wanted, altered(expected, shape=None, layout=None), found
+        self.dims.path_notes[path] = note
+        if self._keeps_pairs:
+            wanted = wanted._replace(value=meta_for_values(expected, whole, cuts))
+        return wanted, expected, altered(found, shape=whole, layout=None)
 
     def _add_containers(
         self, expected: TreeDef, found: TreeDef, unpaired: Iterable[str], prefix: str

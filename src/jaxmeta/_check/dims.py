@@ -64,7 +64,8 @@ class DimSolver:
         self._origins: dict[str, tuple[str, int]] = {}
         # The size found for each expression whose names have none, such as 12 for `a*b`.
         self._unsolved: dict[str, object] = {}
-        # Remarks for the report, in case these shapes do not match.
+        # Remarks for the report, in case the tensor at this path or these shapes do not match.
+        self.path_notes: dict[str, str] = {}
         self._scale_notes: dict[ShapePair, str] = {}
         self._no_solution_notes: dict[ShapePair, str] = {}
 
@@ -142,7 +143,10 @@ class DimSolver:
             for axis, dim in enumerate(shapes.expected):
                 shown.append(self._with_size(dim, shapes.path, axis))
             text = f"expected {format_shape(shown)}, found {format_shape(found)}"
-            if notes := self._notes(shapes, blamed):
+            notes = self._notes(shapes, blamed)
+            if shapes.path in self.path_notes:
+                notes.append(self.path_notes[shapes.path])
+            if notes:
                 text += f"   ({'; '.join(notes)})"
             yield ExplainedMismatch(Mismatch(shapes.path, "shape", shapes.expected, found), text)
 

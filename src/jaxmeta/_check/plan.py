@@ -29,7 +29,7 @@ from .._meta.types import PyTree, TreeDef
 from .._meta.value import is_value, per_value
 from .dims import DimSolver, fold_variadic
 from .shardings import same_placement
-from .values.elements import Numbers
+from .values.elements import Numbers, is_split_across_processes
 from .values.limits import LimitGroups, group_by_limits, limits_of
 from .values.within import are_within
 
@@ -169,7 +169,8 @@ class CheckPlan:
             solver.match_meta(join(prefix, path), meta, shape)
 
     def _has_good_values(self, leaves: Sequence[Numbers]) -> bool:
-        if is_tracing():
+        # These are checked by a comparison, which stages them or keeps the processes in step.
+        if is_tracing() or _is_any_shared(leaves):
             return False
         try:
             return self._limits is not None and are_within(self._limits, leaves)
@@ -184,6 +185,14 @@ class CheckPlan:
             return None
         limits = map(limits_of, self.flat.metas)
         return group_by_limits(zip(self.flat.positions, limits, strict=True))
+
+
+def _is_any_shared(leaves: Sequence[object]) -> bool:
+    for leaf in leaves:
+        # Counting the processes would start a backend, which NumPy's arrays do not need.
+        if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):
+            return jax.process_count() > 1 and any(map(is_split_across_processes, leaves))
+    return False
 
 
 def _stored_shape(meta: TensorMeta) -> Shape:

@@ -15,9 +15,12 @@ from jax.sharding import Sharding
 
 from ..._meta.dtypes import as_dtype, canonical_dtype, traits
 from ..._meta.errors import MetaError, locating
+from ..._meta.host import to_numpy
 from ..._meta.settings import own_settings
 from ..report import ExplainedMismatch, Mismatch
+from .bits import MAGNIFICATION, is_tiny, magnified, widened
 from .elements import Integer, Numbers, computable, count_true, first_true, format_index, numbers_of
+from .pacing import Results
 
 
 class Tolerance(NamedTuple):
@@ -73,25 +76,52 @@ def difference_between(
         differs, distance = _compare_integers(xp, expected, found)
     else:
         working = _common_inexact_dtype(expected, found, is_complex="complex" in kinds)
-        expected, found = expected.astype(working), found.astype(working)
-        differs, distance = _compare_floats(xp, tolerance, expected, found)
+        if xp is np:
+            expected, found = expected.astype(working), found.astype(working)
+            differs, distance = _compare_floats(np, tolerance, expected, found)
+        else:
+            expected, found = (widened(jnp.asarray(array), working) for array in (expected, found))
+            return _float_difference_in_jax(tolerance, expected, found)
     if xp is np and not differs.any():
         return None
-
-    def largest(errors: Numbers) -> LargestError:
-        # A NaN counts as the largest error, and an element that agrees as less than any.
-        errors = xp.where(differs, xp.where(xp.isnan(errors), math.inf, errors), -1)
-        size = errors.max()
-        place, values = first_true(xp, errors == size, expected, found)
-        return LargestError(size, place, values)
 
     if expected.dtype.kind in "fc":
         magnitude = xp.abs(expected)
     else:
         magnitude = xp.abs(expected.astype(distance.dtype))
     return ValueDifference(
-        count_true(xp, differs), largest(distance), largest(distance / magnitude)
+        count_true(xp, differs),
+        _largest(xp, differs, distance, expected, found),
+        _largest(xp, differs, distance / magnitude, expected, found),
     )
+
+
+def _float_difference_in_jax(
+    tolerance: Tolerance, expected: jax.Array, found: jax.Array
+) -> ValueDifference:
+    """XLA takes subnormal numbers for zero, so pairs of tiny numbers are compared magnified."""
+    are_tiny = is_tiny(expected) & is_tiny(found)
+    left, right = (jnp.where(are_tiny, magnified(array), array) for array in (expected, found))
+    differs, distance = _compare_floats(jnp, tolerance, left, right)
+    if tolerance.atol:
+        # Magnified, tiny numbers are less than 4 apart.
+        magnified_tolerance = tolerance._replace(atol=min(tolerance.atol * MAGNIFICATION, 4))
+        tiny_differ, _ = _compare_floats(jnp, magnified_tolerance, left, right)
+        differs = jnp.where(are_tiny, tiny_differ, differs)
+    true_distance = jnp.where(are_tiny, distance * (1 / MAGNIFICATION), distance)
+    return ValueDifference(
+        count_true(jnp, differs),
+        _largest(jnp, differs, true_distance, expected, found),
+        _largest(jnp, differs, distance / abs(left), expected, found),
+    )
+
+
+def _largest(xp: ModuleType, differs: Numbers, errors: Numbers, *arrays: Numbers) -> LargestError:
+    # A NaN counts as the largest error, and an element that agrees as less than any.
+    errors = xp.where(differs, xp.where(xp.isnan(errors), math.inf, errors), -1)
+    size = errors.max()
+    place, values = first_true(xp, errors == size, *arrays)
+    return LargestError(size, place, values)
 
 
 _difference_compiled = jax.jit(functools.partial(difference_between, jnp), static_argnums=0)
@@ -157,17 +187,17 @@ def array_mismatches(
 ) -> list[ExplainedMismatch]:
     """Takes paths with expected and found arrays, and gives a mismatch for each pair that differs.
 
-    All comparisons are started first, so that there is one wait for the devices.
+    All comparisons are started first, so that the devices are waited for as seldom as can be.
     """
-    started = []
+    results: Results[ValueDifference | _TextDifference | None] = Results()
     sizes = []
     for path, expected_leaf, found_leaf in pairs:
         with locating(path):
-            expected, found = _comparable(expected_leaf), _comparable(found_leaf)
-            started.append(_start_comparing(tolerance, expected, found))
-        sizes.append(expected.size)
+            expected, found = numbers_of(expected_leaf), numbers_of(found_leaf)
+            results.start(functools.partial(_start_comparing, tolerance), expected, found)
+        sizes.append(_size_in_numbers(expected))
     mismatches = []
-    for (path, _, _), difference, size in zip(pairs, jax.device_get(started), sizes, strict=True):
+    for (path, _, _), difference, size in zip(pairs, results.fetch(), sizes, strict=True):
         if difference is None or not difference.elements:
             continue
         if isinstance(difference, _TextDifference):
@@ -177,17 +207,22 @@ def array_mismatches(
     return mismatches
 
 
-def _comparable(leaf: object) -> Numbers:
-    array = numbers_of(leaf)
+def _comparable(array: Numbers) -> Numbers:
     if traits(as_dtype(array)).kind == "key":
         return jax.random.key_data(array)
     return array
+
+
+def _size_in_numbers(array: Numbers) -> int:
+    is_key = traits(as_dtype(array)).kind == "key"
+    return array.size * array.dtype.itemsize // 4 if is_key else array.size
 
 
 def _start_comparing(
     tolerance: Tolerance, expected: Numbers, found: Numbers
 ) -> ValueDifference | _TextDifference | None:
     """The difference, which devices may still be computing, or `None` if there can be none."""
+    expected, found = _comparable(expected), _comparable(found)
     dtypes = as_dtype(expected), as_dtype(found)
     kinds = {traits(dtype).kind for dtype in dtypes}
     if expected.shape != found.shape or not expected.size or "float0" in kinds:
@@ -204,7 +239,7 @@ def _start_comparing(
         with np.errstate(all="ignore"):
             return difference_between(np, tolerance, expected, found)
     # The array that is spread over more devices stays where it is, and the other is moved to it.
-    staying = max(on_devices, key=lambda array: (array.sharding.num_devices, array.committed))
+    staying = max(on_devices, key=_reach)
     needs_x64 = any(canonical_dtype(dtype) is not dtype for dtype in dtypes)
     with own_settings(), jax.enable_x64(True) if needs_x64 else contextlib.nullcontext():
         difference: ValueDifference = _difference_compiled(
@@ -213,9 +248,19 @@ def _start_comparing(
     return difference
 
 
+def _reach(array: jax.Array) -> tuple[bool, int, bool]:
+    return not array.is_fully_addressable, array.sharding.num_devices, array.committed
+
+
 def _moved(array: Numbers, sharding: Sharding) -> jax.Array:
     if isinstance(array, jax.Array) and array.sharding == sharding:
         return array
+    if not sharding.is_fully_addressable and getattr(array, "is_fully_addressable", True):
+        # `device_put` would gather the processes' copies, to see that they are equal.
+        on_host = to_numpy(array)
+        return jax.make_array_from_callback(
+            array.shape, sharding, lambda index: on_host[index or ()]
+        )
     moved: jax.Array = jax.device_put(array, sharding)
     return moved
 
@@ -229,7 +274,8 @@ def report_difference(path: str, difference: ValueDifference, size: int) -> Expl
         # `absolute.size` is a float, which would round a large distance.
         distance = f"{abs(int(expected) - int(found)):,}"
     else:
-        distance = f"{float(absolute.size):.3g}"
+        # A subnormal distance comes from a device as 0.
+        distance = f"{float(absolute.size) or abs(expected.item() - found.item()):.3g}"
     text = (
         f"{int(difference.elements):,} of {size:,} differ: "
         f"most by {distance}{format_index(absolute.place)} "

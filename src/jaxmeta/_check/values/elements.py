@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._meta.arrays import HostArray, has_values, is_number, is_tensor, require_alive
+from ..._meta.arrays import HostArray, has_values, is_concrete, is_number, is_tensor, require_alive
 from ..._meta.dtypes import DType, as_dtype, traits
 from ..._meta.errors import MetaError
 from ..._meta.host import as_array
-from ..._meta.placement import for_computing, is_offloaded
-from ..._meta.settings import own_settings
 from .bits import bits_of
 
 # An array that can be computed on: by `jax.numpy` or by `numpy`, whichever `xp` is.
@@ -32,13 +30,16 @@ def numbers_of(leaf: object) -> Numbers:
             "for two checkpoints, run: jaxmeta diff A B --values"
         )
     array = as_array(leaf)
-    if isinstance(array, jax.core.Tracer):
-        if jax.typeof(array).memory_space != jax.memory.Space.Device:
-            array = jax.device_put(array, jax.memory.Space.Device)
-    elif isinstance(array, jax.Array):
+    if is_concrete(array):
         require_alive(array)
-        return in_device_memory(array)
+        if not array.is_fully_addressable and array.is_fully_replicated:
+            # With its own copy, a process need not run the same programs as the others.
+            return array.addressable_data(0) if array.addressable_shards else array
     return array
+
+
+def is_split_across_processes(leaf: object) -> TypeGuard[jax.Array]:
+    return is_concrete(leaf) and not leaf.is_fully_addressable and not leaf.is_fully_replicated
 
 
 def computable(dtype: DType) -> DType:
@@ -51,15 +52,6 @@ def computable(dtype: DType) -> DType:
     if kind == "complex":
         return as_dtype("complex128" if dtype.itemsize > 8 else "complex64")
     return as_dtype("float64" if dtype.itemsize > 4 else "float32")
-
-
-def in_device_memory(array: jax.Array) -> jax.Array:
-    """`array`, copied back to its devices if it is offloaded, where JAX cannot compute on it."""
-    if not is_offloaded(array.sharding):
-        return array
-    with own_settings():
-        copy: jax.Array = jax.device_put(array, for_computing(array.sharding))
-    return copy
 
 
 def count_true(xp: ModuleType, mask: Numbers) -> Integer:

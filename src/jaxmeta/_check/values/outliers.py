@@ -119,11 +119,16 @@ def _with_rank_of(xp: ModuleType, values: Numbers, limit: Numbers) -> Numbers:
     return padded
 
 
-@jax.jit
-def is_any_outside(
-    encoding: TensorMeta | None, arrays: list[Numbers], low: Numbers, high: Numbers
-) -> jax.Array:
+def is_any_outside(limits: ValueLimits, *arrays: Numbers) -> jax.Array:
     """For one array, or for several that have one device and the same limits for each element."""
+    flag: jax.Array = _is_any_outside(limits.encoding, arrays, limits.low, limits.high)
+    return flag
+
+
+@jax.jit
+def _is_any_outside(
+    encoding: TensorMeta | None, arrays: Sequence[Numbers], low: Numbers, high: Numbers
+) -> jax.Array:
     joined = arrays[0]
     if len(arrays) > 1:
         joined = jax.lax.concatenate([array.ravel() for array in arrays], 0)

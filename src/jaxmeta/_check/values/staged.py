@@ -65,6 +65,8 @@ def stage_check(
     traced = []
     for tensor, array in bounded:
         if isinstance(array, jax.Array):
+            if jax.typeof(array).memory_space != jax.memory.Space.Device:
+                array = jax.device_put(array, jax.memory.Space.Device)
             traced.append(BoundedArray(tensor, jax.lax.stop_gradient(array)))
     if not traced:
         return mismatches
@@ -100,7 +102,7 @@ def _is_any_bad(traced: Sequence[BoundedArray]) -> jax.Array:
     flags = []
     for (path, _, limits, _), array in traced:
         with locating(path):
-            flags.append(is_any_outside(limits.encoding, [array], limits.low, limits.high))
+            flags.append(is_any_outside(limits, array))
     is_bad: jax.Array = _in_any_element(functools.reduce(jnp.logical_or, flags))
     if axes := _axes_of_shards(is_bad):
         is_bad = jax.lax.psum(is_bad.astype(np.uint32), axes) > 0

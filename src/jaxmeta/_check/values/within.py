@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -15,16 +16,18 @@ from ..._meta.errors import MetaError, locating
 from ..._meta.placement import is_offloaded
 from ..._meta.settings import needs_own_settings, own_settings
 from ..report import ExplainedMismatch
-from .elements import Numbers, in_device_memory
+from .elements import Numbers
 from .limits import LimitGroups, ValueLimits, group_by_limits
 from .outliers import (
     BoundedArray,
+    Outliers,
     find_outliers,
     is_any_outside,
     outside,
     real_values,
     report_outliers,
 )
+from .pacing import Results
 
 # Starting a program costs more than its work on this few elements, so such arrays share one.
 _MAX_POOLED_SIZE = 2**12
@@ -34,7 +37,7 @@ _shape = operator.attrgetter("shape")
 
 
 def are_within(groups: LimitGroups, arrays: Sequence[Numbers]) -> bool:
-    """Whether every array is within its limits. This waits for the devices at most once."""
+    """Whether every array is within its limits."""
     pools: list[tuple[ValueLimits, list[jax.Array]]] = []
     for limits, positions in groups:
         on_devices = []
@@ -53,11 +56,11 @@ def are_within(groups: LimitGroups, arrays: Sequence[Numbers]) -> bool:
                 return False
     if not pools:
         return True
-    flags = []
+    flags: Results[jax.Array] = Results()
     with own_settings() if needs_own_settings() else contextlib.nullcontext():
         for limits, pool in pools:
-            flags.append(is_any_outside(limits.encoding, pool, limits.low, limits.high))
-    return not any(jax.device_get(flags))
+            flags.start(functools.partial(is_any_outside, limits), *pool)
+    return not any(flags.fetch())
 
 
 def _is_within_on_host(limits: ValueLimits, array: HostArray) -> bool:
@@ -81,7 +84,7 @@ def _pooled(arrays: list[jax.Array], limits: ValueLimits) -> Iterator[list[jax.A
         small = []
         for array in arrays:
             if array.size > largest_pooled:
-                yield [in_device_memory(array)]
+                yield [array]
             else:
                 small.append(array)
     for start in range(0, len(small), _MAX_POOLED_ARRAYS):
@@ -113,7 +116,7 @@ def _pooled_by_device(arrays: list[jax.Array]) -> Iterator[list[jax.Array]]:
             yield pool
         else:
             for array in pool:
-                yield [in_device_memory(array)]
+                yield [array]
 
 
 def bounds_mismatches(bounded: Sequence[BoundedArray]) -> list[ExplainedMismatch]:
@@ -124,12 +127,12 @@ def bounds_mismatches(bounded: Sequence[BoundedArray]) -> list[ExplainedMismatch
         if are_within(groups, [array for _, array in bounded]):
             return []
 
-    started = []
+    found: Results[Outliers] = Results()
     for tensor, array in bounded:
         with locating(tensor.path), own_settings():
-            started.append(find_outliers(tensor.limits, array))
+            found.start(functools.partial(find_outliers, tensor.limits), array)
     mismatches = []
-    for (tensor, _), outliers in zip(bounded, jax.device_get(started), strict=True):
+    for (tensor, _), outliers in zip(bounded, found.fetch(), strict=True):
         if outliers.number:
             mismatches.append(report_outliers(tensor, outliers))
     return mismatches
