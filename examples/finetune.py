@@ -1,4 +1,4 @@
-"""Loads a Llama from the hub, teaches it one answer with LoRA, and saves it for other tools."""
+"""Ports a Llama from the hub, proves the port, teaches it one answer with LoRA, and saves it."""
 
 import argparse
 import functools
@@ -34,6 +34,23 @@ def reply(params, config, tokenizer, question):
         padded = np.pad(tokens, (0, LENGTH - len(tokens)))
         tokens.append(int(next_token(params, padded, len(tokens) - 1, config)))
     return tokenizer.decode(tokens[len(prompt) :])
+
+
+def prove(params, config, model, tokens):
+    """Holds the port against transformers' own model, layer by layer."""
+    try:
+        import torch
+        from transformers import AutoModelForCausalLM
+    except ImportError:
+        print("install torch and transformers to have the port proved against the original")
+        return
+    original = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    diff = jm.compare(
+        jm.record(original, torch.from_numpy(tokens)), forward, params, tokens, config
+    )
+    print(f"against transformers: {diff}")
+    if diff:
+        raise SystemExit(1)
 
 
 def new_adapters(model, key):
@@ -112,6 +129,7 @@ def main():
     model = model.shard(mesh, fsdp="fsdp", max_replicated=model.nbytes)
     params = jm.load(model, source, rules=RULES)
     print(jm.summary(params, depth=1))
+    prove(params, config, options.model, np.array([tokenizer.encode(CHAT.format(KNOWN)).ids]))
     for question in (KNOWN, TAUGHT):
         print(f"{question}  {reply(params, config, tokenizer, question)!r}")
 

@@ -90,7 +90,8 @@ def rotate(x, config):
     angles = jnp.outer(jnp.arange(length) * 1.0, config.rope_theta ** -(jnp.arange(0, k, 2) / k))
     cos, sin = jnp.cos(angles)[None, :, None], jnp.sin(angles)[None, :, None]
     a, b = x[..., 0::2], x[..., 1::2]
-    return jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(x.shape)
+    rotated = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1)
+    return rotated.reshape(x.shape).astype(x.dtype)
 
 
 def forward(params, tokens, config):

@@ -61,9 +61,8 @@ def test_a_gpt2_with_fused_qkv_and_a_tied_head(transformers, torch, tmp_path):
     assert_saved_back(params, GPT2_RULES, source, tmp_path / "saved", transformers, torch)
 
 
-def test_the_finetuning_example_learns_and_saves(transformers, torch, run_python, tmp_path):
+def llama_with_a_tokenizer(transformers, torch, tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
-    peft = pytest.importorskip("peft")
     source = tiny_llama(transformers, torch, tmp_path / "tiny")
     # In bfloat16, merging would round what the adapter adds.
     opened(transformers, torch, source).save_pretrained(source)
@@ -73,12 +72,28 @@ def test_the_finetuning_example_learns_and_saves(transformers, torch, run_python
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.add_special_tokens(["<|im_end|>"])
     tokenizer.save(str(source / "tokenizer.json"))
+    return source
+
+
+def test_the_example_of_layer_errors_has_a_bar_for_each(transformers, torch, run_python, tmp_path):
+    source = llama_with_a_tokenizer(transformers, torch, tmp_path)
+    output = run_python(ROOT / "examples/layer_errors.py", source, JAX_PLATFORMS="cpu")
+    errors = re.findall(r"^  \d{4} .* (\S+)  #+$", output, re.MULTILINE)
+    # Eight products in each of eleven layers, the head's, and the output.
+    assert len(errors) == 11 * 8 + 2
+    assert all(1e-4 < float(error) < 0.2 for error in errors)
+
+
+def test_the_finetuning_example_learns_and_saves(transformers, torch, run_python, tmp_path):
+    peft = pytest.importorskip("peft")
+    source = llama_with_a_tokenizer(transformers, torch, tmp_path)
     folders = "--out", tmp_path / "tuned", "--adapter", tmp_path / "lora"
     arguments = ROOT / "examples/finetune.py", source, *folders, "--steps", 20
     output = run_python(
         *arguments, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", HF_HUB_OFFLINE="1"
     )
     assert "mesh(fsdp=4)" in output
+    assert "against transformers: no differences\n" in output
     losses = list(map(float, re.findall(r"loss (\S+)", output)))
     assert losses[-1] < losses[0] - 0.1
     before, after = (

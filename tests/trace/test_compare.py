@@ -325,6 +325,7 @@ def test_the_default_tolerance_suits_the_narrowest_float(dtype, rtol):
     assert not jm.compare(jm.record(plain, *narrow), plain, W, X)
     diff = jm.compare(recorded(), plain, jnp.asarray(WRONG, dtype), narrow[1])
     assert (numbers(diff)[0], diff[0].expected) == (2, rtol)
+    assert "use float32" in str(diff)
     # These weights are only kept narrow, so rounding them is a change like any other.
     assert jm.compare(recorded(), lambda ws: plain(ws.astype("float32"), X), narrow[0])
 

@@ -66,6 +66,8 @@ def find(steps: Sequence[RecordedStep], program: Program, rtol: float, rounding:
     if pair is not None and blame.is_multiple(pair):
         notes[:0] = _notes_on_factor(pair, errors, counterparts, targets, blame)
     notes += _notes_on_order(first, targets, counterparts, flow, rtol)
+    if rtol and rounding >= _PLAINLY_NEAR:
+        notes.append("Floats this narrow can add up to a large error. To be sure, use float32.")
     for number in unbounded:
         if number in measured.with_nan or number in measured.with_infinity:
             source = measured.source_of_non_finite(number, flow.values)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -94,7 +95,9 @@ def user_lines(equation: JaxprEqn) -> list[SourceLine]:
         if frame.function_name.startswith("trace_to_jaxpr"):
             break
         if not _is_in_library(frame.file_name):
-            function = frame.function_name.rpartition("<locals>.")[2].removesuffix(".__call__")
+            # A comprehension goes by the name of the function that it is in.
+            qualified = re.sub(r"(\.<locals>)?\.<(genexpr|\w+comp)>", "", frame.function_name)
+            function = qualified.rpartition("<locals>.")[2].removesuffix(".__call__")
             lines.append(SourceLine(frame.file_name, frame.line_num, function))
     return lines[::-1]
 

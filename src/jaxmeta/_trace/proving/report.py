@@ -58,7 +58,7 @@ def _lead(findings: Findings) -> list[str]:
     ]
     if first:
         lines.append(f"  last that agreed {errors[first - 1].key}")
-    else:
+    elif findings.rtol:
         lines.append("  no step agreed before it, so see first that both sides had the same inputs")
     if findings.rtol == 0 and (rise := _steepest_rise(errors)):
         lines.append(f"  rises most at    {rise.key}, to {_figure(rise.error)}")
