@@ -1,13 +1,13 @@
-"""Budgets a Llama-70B-shaped model for 256 chips, on any machine and with nothing allocated."""
+"""Plans memory on any machine, with nothing allocated.
 
-import functools
+It budgets the state of a Llama-70B-shaped model for 256 chips. It then asks the compiler what a
+step of a smaller one needs, with and without `remat`, and which batch fits.
+"""
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import P
 from jax.sharding import AbstractMesh, AxisType, Mesh
-from transformer import Config, forward, init_params
 
 import jaxmeta as jm
 
@@ -21,6 +21,8 @@ AXES = [
 ]
 SIZES = {"layers": 80, "vocab": 128_256, "embed": 8192, "mlp": 28_672, "kv_heads": 8}
 GROUP, HEAD, CONTEXT = 8, 128, 8192
+SMALL = {"layers": 16, "vocab": 32_000, "embed": 2048, "mlp": 5632, "kv_heads": 2}
+DEVICE_BYTES = 80 * 10**9
 
 
 def weight(*dims):
@@ -42,7 +44,7 @@ def llama():
     )
 
 
-def loss(params, tokens):
+def loss(params, tokens, remat=False):
     """The model's matrix products. Masks, rotations and norms add none."""
 
     def layer(x, w):
@@ -53,6 +55,8 @@ def loss(params, tokens):
         gate, up = jnp.einsum("td,ndf->ntf", x * w["norms"][1], w["up"])
         return x + (jax.nn.silu(gate) * up) @ w["down"], None
 
+    if remat:
+        layer = jax.checkpoint(layer)
     x, _ = jax.lax.scan(layer, params["tokens"][tokens], params["layers"])
     return (x * params["norm"] @ params["head"]).mean()
 
@@ -83,31 +87,38 @@ def budget_llama():
     print("arrays allocated:", len(jax.live_arrays()))
 
 
-def compile_small_step():
+def plan_step():
     """State is not all that a step needs, and only the compiler knows the rest."""
-    config, optimizer = Config(), optax.adam(1e-3)
+    # The compiler needs devices, so this mesh has the ones that are here.
     mesh = Mesh(jax.devices(), ("data",))
+    optimizer = optax.adam(1e-3)
+    params = llama().bind(SMALL).cast_floats("float32").shard(mesh, fsdp="data")
+    moments = jm.eval_meta(optimizer.init, params).shard(mesh, like=params)
+    state = jm.TreeMeta((params, moments))
+    tokens = jm.TensorMeta(("batch", 2048), "int32").shard(mesh, axes={"batch": "data"})
+    print(f"\n{params.size:,} parameters: {state.nbytes_per_device / 2**30:.2f} GiB of state")
 
-    def step(params, moments, tokens):
-        grads = jax.grad(lambda params: forward(params, tokens, config)[0].var())(params)
-        updates, moments = optimizer.update(grads, moments)
+    def step(state, tokens, remat):
+        params, moments = state
+
+        def batch_loss(params):
+            return jax.vmap(lambda row: loss(params, row, remat))(tokens).mean()
+
+        updates, moments = optimizer.update(jax.grad(batch_loss)(params), moments)
         return optax.apply_updates(params, updates), moments
 
-    key = jm.TensorMeta((), "key<fry>")
-    params = jm.eval_meta(functools.partial(init_params, config=config), key)
-    tokens = jm.TensorMeta((8 * mesh.size, config.context), "int32")
-    inputs = jm.TreeMeta((params, jm.eval_meta(optimizer.init, params), tokens))
-    inputs = inputs.shard(mesh, rules=[("2", P("data"))], fsdp="data")
-    memory = jax.jit(step).lower(*jm.abstract(inputs)).compile().memory_analysis()
-    print(
-        f"\nA small model's step, per device\n  jaxmeta: {inputs.nbytes_per_device:,} B of inputs"
-    )
-    print(
-        f"  the compiler: arguments {memory.argument_size_in_bytes:,} B, "
-        f"results {memory.output_size_in_bytes:,} B, temporaries {memory.temp_size_in_bytes:,} B"
-    )
+    step = jax.jit(step, static_argnums=2, donate_argnums=0, out_shardings=jm.shardings(state))
+    sixteen = tokens.bind(batch=16 * mesh.size)
+    plain = jm.step_memory(step, state, sixteen, False, limit=DEVICE_BYTES)
+    print(f"\nA step on 16 sequences a device:\n{plain}")
+    # Each layer now keeps only its input, and computes the rest again in the backward pass.
+    lean = jm.step_memory(step, state, sixteen, True)
+    before, after = plain.temporaries / 2**30, lean.temporaries / 2**30
+    print(f"\nremat cuts the temporaries from {before:.1f} GiB to {after:.1f} GiB.")
+    print("The largest batch is then:")
+    print(jm.step_memory(step, state, tokens, True, limit=DEVICE_BYTES))
 
 
 if __name__ == "__main__":
     budget_llama()
-    compile_small_step()
+    plan_step()

@@ -33,6 +33,8 @@ from ._quant.quantization import dequantize, fake_quant
 from ._show.summary import summary
 from ._trace.functions import eval_meta
 from ._trace.jaxprs import trace
+from ._trace.memory.report import StepMemory
+from ._trace.memory.step_memory import step_memory
 from ._trace.proving.compare import compare
 from ._trace.proving.record import record
 
@@ -49,6 +51,7 @@ __all__ = [
     "Quantized",
     "ReadError",
     "Rule",
+    "StepMemory",
     "TensorMeta",
     "TreeMeta",
     "abstract",
@@ -79,6 +82,7 @@ __all__ = [
     "sample",
     "save",
     "shardings",
+    "step_memory",
     "summary",
     "to_bytes",
     "to_json",

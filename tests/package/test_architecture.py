@@ -24,7 +24,7 @@ ROOMS = {
     "_check": set(),
     "_files": set(),
     "_show": set(),
-    "_trace": {"_check", "_files", "_port"},
+    "_trace": {"_build", "_check", "_files", "_port", "_show"},
     "_quant": {"_check"},
     "_build": {"_check", "_quant"},
     "_port": {"_build", "_check", "_files", "_quant"},

@@ -38,8 +38,13 @@ def test_a_70b_model_is_budgeted_without_allocating(run_python):
     assert "device: 4.35 GiB on a chip, 0.00 GiB" in output
     assert "pinned_host: 2.30 GiB on a chip, 2.05 GiB" in output
     assert "arrays allocated: 0\n" in output
-    ours, compilers = re.search(r"jaxmeta: (\S+) B.*\n.*arguments (\S+) B", output).groups()
-    assert ours == compilers
+    (state,) = re.findall(r"(\S+) GiB of state", output)
+    arguments = re.search(r"^arguments +(\S+) GiB", output, re.MULTILINE)[1]
+    assert float(arguments) == pytest.approx(float(state), abs=0.06)
+    before, after = map(float, re.search(r"from (\S+) GiB to (\S+) GiB", output).groups())
+    assert before > 4 * after
+    assert "It does not fit" in output
+    assert int(re.search(r"batch=(\d+) fits", output)[1]) > 16
 
 
 def test_a_users_weights_are_quantized(run_python, tmp_path):

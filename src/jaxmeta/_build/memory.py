@@ -23,7 +23,7 @@ def require_room(targets: Iterable[Target | None]) -> None:
         for device, nbytes in _bytes_by_device(target, count):
             needs[device] += nbytes
     for device, nbytes in needs.items():
-        limit = _host_memory() if device is _HOST else _device_memory(device)
+        limit = _host_memory() if device is _HOST else device_memory(device)
         if limit and nbytes > limit:
             raise MetaError(
                 f"the arrays need {rounded_and_exact(nbytes)} on {device or 'the host'}, which has "
@@ -51,7 +51,7 @@ def _bytes_by_device(target: Target, count: int) -> Iterator[tuple[jax.Device | 
             yield device, nbytes
 
 
-def _device_memory(device: jax.Device) -> int | None:
+def device_memory(device: jax.Device) -> int | None:
     try:
         return (device.memory_stats() or {}).get("bytes_limit")
     except Exception:  # A device that only compiles, or is remote, has no figures to give.

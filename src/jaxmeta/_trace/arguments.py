@@ -29,9 +29,9 @@ class TracedArguments:
     """A call's arguments: the tensors, which are traced, and the rest, which pass as they are."""
 
     def __init__(self, args: tuple[PyTree, ...], kwargs: Mapping[str, PyTree]) -> None:
-        self._flat = _flat_arguments({"args": args, "kwargs": kwargs})
+        self._flat = flat_arguments({"args": args, "kwargs": kwargs})
         # What JAX is given for each tensor.
-        self.structs = self._flat.each(lambda _, meta: _traceable(meta))
+        self.structs = self._flat.each(lambda _, meta: traceable(meta))
         self._abstract_meshes: set[AbstractMesh] = set()
         # A tracer knows only its abstract mesh, by which the real one is looked up here.
         self._real_meshes: dict[Mesh | AbstractMesh, Mesh] = {}
@@ -113,7 +113,7 @@ class TracedArguments:
         return leaf
 
 
-def _flat_arguments(tree: PyTree) -> FlatTree:
+def flat_arguments(tree: PyTree) -> FlatTree:
     paths, leaves, structure = flatten_with_paths(tree, is_value)
     described = list(map(_as_passed, leaves))
     if any(isinstance(leaf, TreeMeta) for leaf in described):
@@ -130,7 +130,7 @@ def _as_passed(leaf: object) -> object:
     return meta_of(leaf).canonical()
 
 
-def _traceable(meta: TensorMeta) -> object:
+def traceable(meta: TensorMeta) -> object:
     if meta.dtype is STRING:
         raise MetaError("JAX cannot trace strings; close over them, or leave them out")
     if meta.dtype is not None:

@@ -35,9 +35,28 @@ def with_cloned_modules(fn: object) -> Any:
         return functools.partial(with_cloned_modules(fn.func), *args, **keywords)
     if isinstance(fn, MethodType):
         return MethodType(fn.__func__, with_cloned_modules(fn.__self__))
-    if isinstance(fn, nnx.Module | nnx.Rngs):
+    if _has_variables(nnx, fn):
         return nnx.clone(fn)
     return fn
+
+
+def modules_held_by(fn: object) -> list[object]:
+    """The modules that `with_cloned_modules` would copy."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return []
+    if type(fn) is functools.partial:
+        modules = []
+        for part in (fn.func, *fn.args, *fn.keywords.values()):
+            modules += modules_held_by(part)
+        return modules
+    if isinstance(fn, MethodType):
+        return modules_held_by(fn.__self__)
+    return [fn] if _has_variables(nnx, fn) else []
+
+
+def _has_variables(nnx: ModuleType, value: object) -> bool:
+    return isinstance(value, nnx.Module | nnx.Rngs | nnx.Optimizer | nnx.Metric)
 
 
 @contextlib.contextmanager
