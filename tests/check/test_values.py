@@ -139,7 +139,7 @@ def test_offloaded_state_comes_to_the_devices_a_part_at_a_time(way, auto_mesh, m
     monkeypatch.setattr(jax, "device_get", lambda x: (events.append(" "), get(x))[1])
     found = jm.diff(values if way == "diff" else jm.describe(state), state, values=True)
     assert len(found) == (10 if way == "bad" else 0)
-    assert max(run.count("copy") for run in "".join(events).split()) == 3
+    assert max(run.count("copy") for run in "".join(events).split()) == (1 if way == "diff" else 3)
 
 
 @pytest.mark.parametrize(
