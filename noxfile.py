@@ -146,5 +146,5 @@ def benchmarks(session):
 
 def run_benchmarks(session, names=()):
     for script in sorted((ROOT / "benchmarks").glob("*.py")):
-        if script.stem != "harness" and (not names or script.stem in names):
+        if script.stem not in ("harness", "slow_stores") and (not names or script.stem in names):
             session.run("python", script)

@@ -1,10 +1,14 @@
 """load and save beside Orbax and ports by hand: python benchmarks/porting.py
 
 Each figure is from fresh processes, with SmolLM2-135M in the page cache. Name any of load, save,
-larger and planning to run only those.
+larger, store and planning to run only those. This runs one case:
+
+    python benchmarks/porting.py load --port plain --devices 8 --peer "bare read"
 """
 
+import argparse
 import concurrent.futures
+import itertools
 import json
 import os
 import shutil
@@ -12,16 +16,26 @@ import sys
 import tempfile
 from pathlib import Path
 
+import fsspec
 import jax
 import numpy as np
-from harness import cost_of, in_fresh_processes, print_machine, report, report_growth, seconds
+from harness import (
+    FRESH_PROCESSES,
+    cost_of,
+    in_fresh_processes,
+    print_machine,
+    report,
+    report_growth,
+    seconds,
+)
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from safetensors.numpy import save_file
+from slow_stores import slow_urls
 
 import jaxmeta as jm
 
-PARTS = ["load", "save", "larger", "planning"]
+PARTS = ["load", "save", "larger", "store", "planning"]
 LAYER = "model.layers.{l}."
 MATRICES = [f"self_attn.{x}_proj" for x in "qkvo"] + [
     f"mlp.{x}_proj" for x in ("gate", "up", "down")
@@ -114,6 +128,31 @@ def bare_read(case):
     return read
 
 
+def ranges_by_hand(case):
+    """The header, then the rest in equal ranges, all asked for at once, and `device_put`."""
+    system, path = fsspec.core.url_to_fs(case.path)
+
+    def load():
+        start = 8 + int.from_bytes(system.cat_file(path, start=0, end=8), "little")
+        header = json.loads(system.cat_file(path, start=8, end=start))
+        size = max(header[key]["data_offsets"][1] for key in case.shardings)
+        memory, step = np.empty(size, np.uint8), 2**23
+
+        def fetch(at):
+            content = system.cat_file(path, start=start + at, end=start + min(at + step, size))
+            memory[at : at + step] = np.frombuffer(content, np.uint8)
+
+        with concurrent.futures.ThreadPoolExecutor(64) as pool:
+            list(pool.map(fetch, range(0, size, step)))
+        arrays = {}
+        for key, meta in case.model.items():
+            content = memory[slice(*header[key]["data_offsets"])]
+            arrays[key] = content.view(meta.dtype).reshape(meta.shape)
+        return jax.device_put(arrays, case.shardings)
+
+    return load
+
+
 def saving_with_jaxmeta(case):
     arrays, like = with_jaxmeta(case)(), jm.read(case.path)
     return lambda: jm.save(arrays, case.out, rules=case.rules, like=like)
@@ -146,6 +185,7 @@ WAYS = {
         "NumPy, stack and transpose": stacking(lambda layers: np.moveaxis(np.stack(layers), 1, -1)),
         "bare read": bare_read,
     },
+    "fetch": {"jaxmeta": with_jaxmeta, "ranges by hand": ranges_by_hand},
     "save": {"jaxmeta": saving_with_jaxmeta, "by hand, save_file": saving_by_hand},
 }
 # The peers, each with the least ratio that is aimed for.
@@ -156,6 +196,7 @@ PEERS = {
         "NumPy, stack and transpose": 1.5,
         "bare read": None,
     },
+    ("fetch", "plain"): {"ranges by hand": 0.8},
     ("save", "plain"): {"by hand, save_file": 1},
     ("save", "ported"): {"by hand, save_file": 2},
 }
@@ -168,22 +209,30 @@ def one_call(description, way):
         case.out = Path(folder, "model.safetensors")
         call = WAYS[verb][way](case)
         cost = cost_of(lambda: jax.block_until_ready(call()), room=3 * case.model.nbytes)
-    print(json.dumps({"seconds": cost["seconds"], "memory": cost["bytes"] / case.model.nbytes}))
+    elapsed, nbytes = cost["seconds"], case.model.nbytes
+    figures = {"seconds": elapsed, "GB/s": nbytes / 1e9 / elapsed, "memory": cost["bytes"] / nbytes}
+    print(json.dumps(figures))
 
 
-def measure(label, path, verbs, **options):
-    size = os.path.getsize(path)
+def cache(path):
     os.sync()  # Or else the first flush would wait for the copy that was just made.
     with open(path, "rb") as file, open(os.devnull, "wb") as nowhere:
         shutil.copyfileobj(file, nowhere)
-    for (verb, port), peers in PEERS.items():
-        for devices in (1, 8) if verb in verbs else ():
-            case = json.dumps([verb, port, devices, str(path)])
-            runs = in_fresh_processes(__file__, case, ["jaxmeta", *peers], **options)
-            times = {way: run["seconds"] for way, run in runs.items()}
-            report(f"{verb} {label}, {port}, {devices} device(s)", times, peers)
-            print("  GB/s:", ", ".join(f"{way} {size / 1e9 / x:.2f}" for way, x in times.items()))
-            print("  memory:", ", ".join(f"{way} {x['memory']:.2f}×" for way, x in runs.items()))
+
+
+def measure(verb, label, path, options, count=FRESH_PROCESSES):
+    for port, devices in itertools.product(options.port, options.devices):
+        peers = PEERS.get((verb, port), {})
+        if options.peer:
+            peers = {peer: target for peer, target in peers.items() if peer in options.peer}
+        if not peers:
+            continue
+        case = json.dumps([verb, port, devices, str(path)])
+        runs = in_fresh_processes(__file__, case, ["jaxmeta", *peers], options.count or count)
+        times = {way: run["seconds"] for way, run in runs.items()}
+        report(f"{verb} {label}, {port}, {devices} device(s)", times, peers)
+        print("  GB/s:", ", ".join(f"{way} {x['GB/s']:.2f}" for way, x in runs.items()))
+        print("  memory:", ", ".join(f"{way} {x['memory']:.2f}×" for way, x in runs.items()))
 
 
 def ten_times(path, larger):
@@ -219,20 +268,46 @@ def planning():
         report_growth(f"planning experts, {label}: time per stored tensor", times)
 
 
-def main(parts):
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="part", default=PARTS, help=", ".join(PARTS))
+    add("--port", nargs="+", choices=["plain", "ported"], default=["plain", "ported"])
+    add("--devices", nargs="+", type=int, default=[1, 8])
+    add("--peer", nargs="+", help="the peers to run, by name; all by default")
+    add("--count", type=int, help="the fresh processes for each way")
+    add("--folder", type=Path, help="where to keep the models for the next run")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    return options
+
+
+def main(options):
     print_machine()
-    path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
-    with tempfile.TemporaryDirectory() as folder:
-        # Orbax follows the cache's link to a name with no suffix.
-        path = shutil.copy(path, folder)
-        measure("SmolLM2-135M", path, parts)
-        if "larger" in parts:
-            ten_times(path, Path(folder, "larger.safetensors"))
-            measure("ten times that", Path(folder, "larger.safetensors"), ["load"], count=3)
-    if "planning" in parts:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = options.folder or Path(temporary)
+        path, larger = folder / "model.safetensors", folder / "larger.safetensors"
+        if not path.exists():
+            # Orbax follows the cache's link to a name with no suffix.
+            shutil.copy(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", path.name), path)
+        cache(path)
+        for verb in ("load", "save"):
+            if verb in options.parts:
+                measure(verb, "SmolLM2-135M", path, options)
+        if "store" in options.parts:
+            with slow_urls(path) as urls:
+                for store, url in urls.items():
+                    measure("fetch", f"SmolLM2-135M from {store}", url, options)
+        if "larger" in options.parts:
+            if not larger.exists():
+                ten_times(path, larger)
+            cache(larger)
+            measure("load", "ten times that", larger, options, count=3)
+    if "planning" in options.parts:
         planning()
 
 
 if __name__ == "__main__":
-    is_child = len(sys.argv) == 3 and sys.argv[1] not in PARTS
-    one_call(*sys.argv[1:]) if is_child else main(sys.argv[1:] or PARTS)
+    is_child = len(sys.argv) == 3 and sys.argv[1].startswith("[")
+    one_call(*sys.argv[1:]) if is_child else main(parse_options())
