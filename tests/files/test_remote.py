@@ -1,5 +1,6 @@
 """fsspec's URLs: its memory file system, and a server that is run here."""
 
+import contextlib
 import os
 import tarfile
 import threading
@@ -257,6 +258,25 @@ def test_threads_take_turns_at_a_store_that_has_one_stream(folder, tmp_path, mon
     with (tmp_path / "model.tar").open("rb") as stream:
         monkeypatch.setitem(fsspec.config.conf, "tar", {"fo": stream})
         assert_loads("tar://model")
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_reads_that_overlap_share_one_look_at_the_version(in_memory, monkeypatch, changes):
+    tensor = open_path("memory://model/model-00001-of-00002.safetensors").tensors[0]
+    looks, info = [], type(in_memory).info
+
+    def watched(store, path, **options):
+        looks.append(path)
+        return info(store, path, **options) | ({"ETag": "new"} if changes else {})
+
+    monkeypatch.setattr(type(in_memory), "info", watched)
+    outcome = pytest.raises(jm.ReadError, match="changed") if changes else contextlib.nullcontext()
+    # The stream that closes last has read nothing itself.
+    with outcome, tensor.open():
+        for _ in range(3):
+            with tensor.open() as read:
+                read(((0, 64), (0, 2048)), np.empty((64, 2048), "f4"))
+    assert len(looks) == 1
 
 
 def test_a_change_is_seen_in_a_store_that_remembers_its_files(in_memory, monkeypatch):

@@ -6,7 +6,7 @@ from unittest import mock
 from hypothesis import strategies as st
 
 from jaxmeta._build import shards
-from jaxmeta._port.moving import converting
+from jaxmeta._port.moving import columns, converting
 
 # For each threshold, the values to try beside its own.
 SHRUNK = {
@@ -27,6 +27,7 @@ SHRUNK = {
     "_port.moving.cutting.LEAST_GAP_BYTES": [1, 12],
     "_port.moving.cutting.LEAST_REMOTE_GAP_BYTES": [1, 24],
     "_port.moving.cutting.MAX_BOX_BYTES": [8, 40, 400],
+    "_port.moving.pages.LEAST_MAPPED_BYTES": [1],
     "_port.moving.schedule.MAX_WAVE_BOXES": [1, 3],
     "_port.moving.schedule.MAX_WAVE_BYTES": [1, 64],
     "_port.saving.schedule.MAX_WAVE_BYTES": [1, 64],
@@ -34,6 +35,7 @@ SHRUNK = {
 
 
 def _forget_plans():
+    columns.joined.cache_clear()
     converting._passes.cache_clear()
     shards._shards_by_box.cache_clear()
 

@@ -328,15 +328,15 @@ def test_only_the_parts_that_are_wanted_are_read(tmp_path, reads):
 def test_the_host_holds_one_wave_of_shards_at_a_time(tmp_path, auto_mesh, monkeypatch, memory_kind):
     jm.save({f"w.{index}": W + index for index in range(16)}, tmp_path)
     stacked = np.stack([W + index for index in range(16)])
-    buffers, held, allocate, add = [], [], loader.aligned, Assembly.add
+    buffers, held, allocate, add = [], [], loader.in_own_pages, Assembly.add
 
     def watched(*arguments, **options):
         array = allocate(*arguments, **options)
         buffers.append(weakref.ref(array.base))
-        held.append(sum(ref().nbytes for ref in buffers if ref() is not None))
+        held.append(sum(len(ref()) for ref in buffers if ref() is not None))
         return array
 
-    monkeypatch.setattr(loader, "aligned", watched)
+    monkeypatch.setattr(loader, "in_own_pages", watched)
     # An accelerator copies what it is given, where the CPU keeps it.
     monkeypatch.setattr(
         Assembly, "add", lambda self, x: add(self, {k: v.copy() for k, v in x.items()})
@@ -346,12 +346,12 @@ def test_the_host_holds_one_wave_of_shards_at_a_time(tmp_path, auto_mesh, monkey
     loaded = jm.load({"w": meta}, tmp_path, rules=[Rule("w.{l}", "w", "... -> l ...")])["w"]
     np.testing.assert_array_equal(loaded, stacked)
     assert jm.describe(loaded) == meta
-    assert len(held) == 8
+    assert len(held) == 4
     assert max(held) < 0.3 * stacked.nbytes
 
 
 def test_no_third_wave_is_read_while_the_first_is_on_its_way(monkeypatch):
-    on_their_way, counts, add, allocate = set(), [], Assembly.add, loader.aligned
+    on_their_way, counts, add, allocate = set(), [], Assembly.add, loader.in_own_pages
 
     class SlowTransfer:
         def block_until_ready(self):
@@ -367,7 +367,7 @@ def test_no_third_wave_is_read_while_the_first_is_on_its_way(monkeypatch):
         return allocate(*arguments, **options)
 
     monkeypatch.setattr(Assembly, "add", add_slowly)
-    monkeypatch.setattr(loader, "aligned", watched)
+    monkeypatch.setattr(loader, "in_own_pages", watched)
     monkeypatch.setattr("jaxmeta._port.moving.schedule.MAX_WAVE_BYTES", W.nbytes)
     jm.load([W] * 4, [W] * 4)
     assert counts == [0, 1, 1, 1]

@@ -54,7 +54,7 @@ def _shards_by_box(target: Target) -> Mapping[Box, list[_Shard]]:
         devices[box_of(index, shape)].append(device)
     shard_bytes = math.prod(target.sharding.shard_shape(target.shape)) * target.dtype.itemsize
     max_joined = 1
-    if shard_bytes > 0 and (shard_bytes % _ALIGNMENT == 0 or shard_bytes < SMALL_SHARD_BYTES):
+    if may_share_memory(shard_bytes):
         max_joined = MAX_JOINED_BYTES // shard_bytes
     runs: list[list[_Shard]] = []
     for box in sorted(devices):
@@ -62,6 +62,11 @@ def _shards_by_box(target: Target) -> Mapping[Box, list[_Shard]]:
             runs.append([])
         runs[-1].append(_Shard(box, devices[box]))
     return {_box_around(run): run for run in runs}
+
+
+def may_share_memory(shard_bytes: int) -> bool:
+    """Whether shards of this size lose nothing by lying one after another in one allocation."""
+    return shard_bytes > 0 and (shard_bytes % _ALIGNMENT == 0 or shard_bytes < SMALL_SHARD_BYTES)
 
 
 def _follows(box: Box, previous: Box) -> bool:

@@ -93,7 +93,7 @@ class Revision:
             body: bytes = response.content
             if response.status_code != HTTPStatus.PARTIAL_CONTENT:
                 return body[start:stop], len(body)
-            size = require_range(response.headers.get("Content-Range", ""), start, body)
+            size = require_range(response.headers.get("Content-Range", ""), start, len(body))
             if size is None or start + len(body) < min(stop, size):
                 raise BusyError("the hub sent less than the range that was asked for")
             return body[: stop - start], size

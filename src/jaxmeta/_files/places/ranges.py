@@ -14,12 +14,15 @@ def range_headers(start: int, stop: int) -> dict[str, str]:
     return {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
 
 
-def require_range(content_range: str, start: int, body: bytes) -> int | None:
-    """Refuses a body that is not the file's bytes from `start`. Gives the file's size, if told."""
+def require_range(content_range: str, start: int, count: int) -> int | None:
+    """Refuses a body that is not `count` of the file's bytes from `start`.
+
+    Gives the file's size, if it is told.
+    """
     parts = _CONTENT_RANGE.fullmatch(content_range)
-    if parts is None or (int(parts["first"]), int(parts["last"]) + 1) != (start, start + len(body)):
+    if parts is None or (int(parts["first"]), int(parts["last"]) + 1) != (start, start + count):
         raise ReadError(
             f"the server sent another range than the one from byte {start:,}: "
-            f"{len(body):,} bytes, marked {content_range!r:.80}"
+            f"{count:,} bytes, marked {content_range!r:.80}"
         )
     return None if parts["size"] == "*" else int(parts["size"])

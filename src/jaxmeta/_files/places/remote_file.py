@@ -1,6 +1,7 @@
 """`RemoteFile`: a file in a store, which is read by ranges of bytes."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 from ..._meta.errors import ReadError
@@ -21,6 +22,9 @@ class RemoteFile:
         self._location = location
         self._version = store.version(location)
         self.size = self._version.size
+        self._lock = threading.Lock()
+        self._open_streams = 0
+        self._has_unchecked_bytes = False
 
     def read_range(self, offset: int, count: int) -> bytes:
         with self.open() as stream:
@@ -28,47 +32,54 @@ class RemoteFile:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[ByteStream]:
-        stream = _Requests(self)
-        yield stream
-        if stream.has_unchecked_bytes:
+        """The last of the streams that are open together asks for the version, for all of them.
+
+        A request after each would double the wait for every tensor.
+        """
+        with self._lock:
+            self._open_streams += 1
+        try:
+            yield _Requests(self)
+        finally:
+            with self._lock:
+                self._open_streams -= 1
+                is_last = self._open_streams == 0
+        if is_last and self._has_unchecked_bytes:
+            self._has_unchecked_bytes = False
             with reading(self.path):
-                self._require_unchanged()
+                if self._store.version(self._location) != self._version:
+                    raise ReadError("it changed while it was being read")
 
-    def cached(self, start: int, stop: int) -> bytes | None:
-        """A small range, out of blocks whose version has been checked. `None` for a large one."""
+    def read_into(self, start: int, out: memoryview) -> int:
+        """Fills `out`, or as much of its start as the store sends. Small reads share blocks."""
         blocks = self._store.blocks
-        if stop - start > blocks.block_bytes // 2:
-            return None
-        return blocks.read((self._location, self._version), start, stop, self._fetch_block)
+        if len(out) > blocks.block_bytes // 2:
+            return self._request(start, out)
+        key = self._location, self._version
+        data = blocks.read(key, start, start + len(out), self._fetch_block)
+        out[: len(data)] = data
+        return len(data)
 
-    def request(self, start: int, stop: int) -> bytes:
-        """A range of the file's bytes, or as much of its start as the store sends."""
-        data = self._store.read(self._location, self._version, start, stop)
-        if len(data) > stop - start:
-            raise ReadError("the store sent more than the range that was asked for")
-        return data
+    def _request(self, start: int, out: memoryview) -> int:
+        count = self._store.read_into(self._location, self._version, start, out)
+        self._has_unchecked_bytes = True
+        return count
 
     def _fetch_block(self, start: int, stop: int) -> bytes:
-        stop = min(stop, self.size)
-        block = b""
-        while start + len(block) < stop:
-            piece = self.request(start + len(block), stop)
-            if not piece:
+        block = bytearray(max(min(stop, self.size) - start, 0))
+        filled = 0
+        while filled < len(block):
+            count = self._request(start + filled, memoryview(block)[filled:])
+            if not count:
                 raise ReadError("it shrank while it was being read")
-            block += piece
-        self._require_unchanged()
-        return block
-
-    def _require_unchanged(self) -> None:
-        if self._store.version(self._location) != self._version:
-            raise ReadError("it changed while it was being read")
+            filled += count
+        return bytes(block)
 
 
 class _Requests:
     """A stream of a remote file, in which each large read is one request."""
 
     def __init__(self, file: RemoteFile) -> None:
-        self.has_unchecked_bytes = False
         self._file = file
         self._offset = 0
 
@@ -76,11 +87,6 @@ class _Requests:
         self._offset = offset
 
     def readinto(self, out: memoryview) -> int:
-        start, stop = self._offset, self._offset + len(out)
-        data = self._file.cached(start, stop)
-        if data is None:
-            self.has_unchecked_bytes = True
-            data = self._file.request(start, stop)
-        out[: len(data)] = data
-        self._offset += len(data)
-        return len(data)
+        count = self._file.read_into(self._offset, out)
+        self._offset += count
+        return count

@@ -88,14 +88,17 @@ class Store:
 
         return self._request(ask)
 
-    def read(self, path: str, version: Version, start: int, stop: int) -> bytes:
-        """A range of a file's bytes, or as much of its start as the store sends."""
+    def read_into(self, path: str, version: Version, start: int, out: memoryview) -> int:
+        """Fills `out` from `start` on, as far as the store sends, and gives the count of bytes."""
         options = {"cache_type": "none"} if self._reads_ahead else {}
         # The ends go by name, since s3fs takes a version before them.
         data: bytes = self._request(
-            lambda: self._system.cat_file(path, start=start, end=stop, **options)
+            lambda: self._system.cat_file(path, start=start, end=start + len(out), **options)
         )
-        return data
+        if len(data) > len(out):
+            raise ReadError("the store sent more than the range that was asked for")
+        out[: len(data)] = data
+        return len(data)
 
     def kvstore_spec(self, path: str) -> dict[str, str] | None:
         """TensorStore's own way to a folder, if it has a driver for this store."""

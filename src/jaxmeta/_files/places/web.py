@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -31,9 +30,11 @@ def without_query(address: str) -> str:
 
 
 class _Answer(NamedTuple):
+    """`nbytes` of its body were read."""
+
     status: int
     headers: Mapping[str, str]
-    body: bytes
+    nbytes: int
 
     @property
     def mark(self) -> str | None:
@@ -42,7 +43,7 @@ class _Answer(NamedTuple):
     def file_size(self, start: int) -> int | None:
         """The whole file's size, if it is told. It refuses a body that is not from `start`."""
         if "Content-Range" in self.headers:
-            return require_range(self.headers["Content-Range"], start, self.body)
+            return require_range(self.headers["Content-Range"], start, self.nbytes)
         if self.status == HTTPStatus.PARTIAL_CONTENT:
             return None
         if start > 0 or "Content-Length" not in self.headers:
@@ -67,14 +68,14 @@ class WebStore(Store):
     def exists(self, path: str) -> bool:
         # A server's page of links need not show all that it serves.
         try:
-            self._get(path, 0, 1)
+            self._get_first_byte(path)
         except AbsentError:
             return False
         return True
 
     def version(self, path: str) -> Version:
         # A URL that is signed for GET refuses HEAD.
-        answer = self._get(path, 0, 1)
+        answer = self._get_first_byte(path)
         if answer.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return Version(0, None)
         size = answer.file_size(0)
@@ -82,14 +83,16 @@ class WebStore(Store):
             size = super().version(str(self._url_of(path))).size
         return Version(size, answer.mark)
 
-    def read(self, path: str, version: Version, start: int, stop: int) -> bytes:
-        answer = self._get(path, start, stop)
+    def read_into(self, path: str, version: Version, start: int, out: memoryview) -> int:
+        answer = self._get(path, start, out)
         is_past_the_end = answer.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
         if is_past_the_end or answer.file_size(start) not in (None, version.size):
             raise ReadError("it changed while it was being read, or the server sent another page")
         if answer.mark != version.mark:
             raise ReadError("it changed while it was being read")
-        return answer.body
+        if answer.nbytes > len(out):
+            raise ReadError("the store sent more than the range that was asked for")
+        return answer.nbytes
 
     def _list(self, path: str) -> Listing:
         """The links on the folder's page or, if it has none, the files with the usual names."""
@@ -101,31 +104,39 @@ class WebStore(Store):
                 pass
         return Listing([name for name in (SINGLE, INDEX) if self.exists(f"{path}/{name}")], [])
 
-    def _get(self, path: str, start: int, stop: int) -> _Answer:
+    def _get_first_byte(self, path: str) -> _Answer:
+        return self._get(path, 0, memoryview(bytearray(1)))
+
+    def _get(self, path: str, start: int, out: memoryview) -> _Answer:
         run = import_extra("fsspec.asyn", "remote").sync
         answer: _Answer = self._request(
-            lambda: run(self._system.loop, self._send, path, start, stop)
+            lambda: run(self._system.loop, self._send, path, start, out)
         )
         return answer
 
-    async def _send(self, path: str, start: int, stop: int) -> _Answer:
+    async def _send(self, path: str, start: int, out: memoryview) -> _Answer:
         # These are the user's settings for fsspec, such as a proxy or a token.
         options = dict(self._system.kwargs)
-        options["headers"] = {**options.get("headers", {}), **range_headers(start, stop)}
+        asked = range_headers(start, start + len(out))
+        options["headers"] = {**options.get("headers", {}), **asked}
         session = await self._system.set_session()
         try:
             async with session.get(self._url_of(path), **options) as response:
                 _require_success(response.status, response.headers)
+                nbytes = 0
+                while nbytes < len(out):
+                    piece = await response.content.read(len(out) - nbytes)
+                    if not piece:
+                        break
+                    out[nbytes : nbytes + len(piece)] = piece
+                    nbytes += len(piece)
                 # A server that ignores the range sends the whole file, whose start is enough.
                 # One byte more shows whether a range is longer than it should be.
-                is_partial = response.status == HTTPStatus.PARTIAL_CONTENT
-                try:
-                    body = await response.content.readexactly(stop - start + is_partial)
-                except asyncio.IncompleteReadError as short:
-                    body = short.partial
+                if response.status == HTTPStatus.PARTIAL_CONTENT:
+                    nbytes += len(await response.content.read(1))
         except self._aiohttp.ClientError as error:
             raise self._without_url(error) from None
-        return _Answer(response.status, response.headers, body)
+        return _Answer(response.status, response.headers, nbytes)
 
     def _url_of(self, path: str) -> object:
         url = self._system.encode_url(path)

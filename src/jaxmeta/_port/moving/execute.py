@@ -10,6 +10,7 @@ from ..._meta.dtypes import DType
 from ..._meta.host import HostArray
 from ..._meta.placement import Box, shape_of, volume
 from . import cutting
+from .pages import in_own_pages
 from .progress import ProgressBar
 from .schedule import Schedule
 from .threads import Threads
@@ -22,13 +23,19 @@ T = TypeVar("T")
 
 
 class Scratch(threading.local):
-    """Memory for one stored box. Each thread sees its own."""
+    """Memory for one stored box. Each thread sees its own.
 
-    def __init__(self) -> None:
+    The many threads that wait for a store would hold too much, so theirs is not `kept`.
+    """
+
+    def __init__(self, *, kept: bool) -> None:
+        self._is_kept = kept
         self._memory = np.empty(0, np.uint8)
 
     def array(self, box: Box, dtype: DType) -> HostArray:
         """An array for a box's values, which is valid until this thread asks for the next."""
+        if not self._is_kept:
+            return in_own_pages(shape_of(box), dtype)
         if volume(box) * dtype.itemsize > self._memory.size:
             self._memory = np.empty(cutting.MAX_BOX_BYTES, np.uint8)
         return np.ndarray(shape_of(box), dtype, self._memory)
@@ -54,11 +61,11 @@ class Mover(Protocol[W_contra, J, T_co]):
 
 
 def execute(schedule: Schedule[W], mover: Mover[W, J, T], progress: bool | None) -> T:
-    scratch = Scratch()
     with (
         ProgressBar(mover.label, schedule.nbytes, progress) as bar,
         Threads(schedule.tensors) as threads,
     ):
+        scratch = Scratch(kept=not threads.is_remote)
         for wave in schedule.waves:
             jobs = mover.begin_wave(wave, threads)
             threads.map(lambda job: bar.advance(mover.move(job, scratch)), jobs)

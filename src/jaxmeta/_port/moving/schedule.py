@@ -10,6 +10,7 @@ from ..._meta.placement import Box, volume
 from ..._meta.tensor import known_dtype
 from ..matching.match import Match, NameIndex, RuleUse
 from ..rules.views import ViewPair, view_pairs
+from .columns import Columns, joined
 
 W = TypeVar("W")
 
@@ -30,6 +31,7 @@ class ModelBox:
         use: The use of a rule that ties it to stored tensors.
         index_in_use: Which of the model's tensors in that use it is.
         view_pairs: Where that use puts each stored element.
+        columns: Its shards, if they do not follow each other by rows.
     """
 
     position: int
@@ -38,6 +40,7 @@ class ModelBox:
     use: RuleUse
     index_in_use: NameIndex
     view_pairs: Sequence[ViewPair]
+    columns: Columns | None = None
 
     @property
     def nbytes(self) -> int:
@@ -101,9 +104,10 @@ def _by_shared_tensors(match: Match, boxes: Mapping[int, Iterable[Box]]) -> list
             meta = match.metas[position]
             if meta is None:
                 continue
-            dtype = known_dtype(meta)
-            for box in boxes.get(position, ()):
-                companions.append(ModelBox(position, box, dtype, use, name, known_pairs[identity]))
+            dtype, pairs = known_dtype(meta), known_pairs[identity]
+            own_boxes = tuple(boxes.get(position, ()))
+            for box, columns in joined(own_boxes, dtype.itemsize, MAX_WAVE_BYTES):
+                companions.append(ModelBox(position, box, dtype, use, name, pairs, columns))
     return lists
 
 

@@ -12,15 +12,17 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_THREADS = 16
+# A thread that waits for a store needs no core.
+REMOTE_THREADS = 48
 
 
 class Threads:
     """A pool of as many threads as suit these tensors."""
 
     def __init__(self, tensors: Iterable[StoredTensor]) -> None:
-        # A thread that waits for a store needs no core.
-        is_remote = any(tensor.data and tensor.data.access.is_remote for tensor in tensors)
-        self._count = MAX_THREADS if is_remote else min(max(_count_cores(), 2), MAX_THREADS)
+        self.is_remote = any(tensor.data and tensor.data.access.is_remote for tensor in tensors)
+        cores = min(max(_count_cores(), 2), MAX_THREADS)
+        self._count = REMOTE_THREADS if self.is_remote else cores
         self._pool = concurrent.futures.ThreadPoolExecutor(self._count, "jaxmeta")
 
     def __enter__(self) -> Self:
