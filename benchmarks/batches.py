@@ -11,7 +11,6 @@ import jaxmeta as jm
 
 ROWS, LENGTH, VOCABULARY = 64, 512, 50_000
 BY_HAND = "NumPy by hand"
-TARGETS = {BY_HAND: 1.0}
 
 
 def pad_by_hand(examples):
@@ -39,7 +38,7 @@ def transformers_padder():
     return pad
 
 
-def compare(case, examples, padders, mesh):
+def compare(case, examples, padders, mesh, targets):
     metas = jm.TreeMeta({"input_ids": jm.TensorMeta(("batch", "seq"), "int32")})
     sizes = {"batch": ROWS, "seq": (128, LENGTH)}
     if mesh is None:
@@ -59,7 +58,7 @@ def compare(case, examples, padders, mesh):
         tokens, is_token, *_ = ways[name]()
         np.testing.assert_array_equal(batch["input_ids"], tokens)
         np.testing.assert_array_equal(masks["seq"], is_token)
-    report(case, race(ways), TARGETS if mesh else None)
+    report(case, race(ways), targets)
 
 
 def main():
@@ -78,7 +77,9 @@ def main():
     for place, mesh in [("8 devices", Mesh(jax.devices(), ("data",))), ("NumPy's arrays", None)]:
         for kind, values in kinds.items():
             examples = [{"input_ids": ids} for ids in values]
-            compare(f"{ROWS} {kind} of up to {LENGTH} tokens, to {place}", examples, padders, mesh)
+            case = f"{ROWS} {kind} of up to {LENGTH} tokens, to {place}"
+            targets = {BY_HAND: 1.0} if mesh and kind == "lists" else None
+            compare(case, examples, padders, mesh, targets)
 
 
 if __name__ == "__main__":

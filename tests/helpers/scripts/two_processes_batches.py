@@ -92,7 +92,8 @@ def collate_agrees_on_sizes():
     batch, masks = jm.collate(rows, [[7, 8]] * index, sizes=sizes, side="left", local=True)
     assert_holds(batch, [[0] * 4, [0] * 4, [0, 0, 7, 8], [0] * 4])
     assert_holds(masks["b"], [False, False, True, False])
-    assert_holds(jm.collate(rows, [], sizes=sizes, local=True)[1]["b"], [False] * 4)
+    assert masks["b"].any()
+    assert not jm.collate(rows, [], sizes=sizes, local=True)[1]["b"].any()
 
     # Both hold every row, and each holds half of every example.
     same = [[1, 2, 3]]

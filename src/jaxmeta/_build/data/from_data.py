@@ -91,7 +91,8 @@ def from_data(
         device: A `Device`, a `Sharding` or a name such as `"gpu:1"`. It overrides the metas' own.
         xp: `numpy` or `torch`, for that library's arrays in place of JAX's.
         copy: `False` shares the data's memory or raises, and `None` shares it if it can.
-        local: Whether `data` is only this process's part of a sharded array.
+        local: Whether `data` is only this process's part of a sharded array. Otherwise all
+            processes must give the same.
         cast: Whether an array of another dtype is converted, on the host, as `load` would: floats
             to floats, rounding, and integers to integers that hold every value.
 
