@@ -50,6 +50,7 @@ CALLS = {
     "eval_meta's result": lambda: jm.eval_meta(mixed, META),
     "trace's argument": lambda: jm.trace(identity, mixed(META)),
     "trace's result": lambda: jm.trace(mixed, META),
+    "step_memory's argument": lambda: jm.step_memory(identity, mixed(META)),
     "save": lambda: jm.save(mixed(ARRAY), "saved"),
     "save's like": lambda: jm.save(plain(ARRAY), "saved", like=mixed(META)),
     "load's metas": lambda: jm.load(mixed(META), plain(ARRAY)),

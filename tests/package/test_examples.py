@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 EXAMPLES = ROOT / "examples"
 
 
-def test_the_language_model_learns_with_one_trace_for_each_bucket_and_resumes_on_a_mesh(run_python, tmp_path):
+def test_the_language_model_learns_with_a_trace_for_each_bucket_and_resumes(run_python, tmp_path):
     pytest.importorskip("optax")
     pytest.importorskip("orbax.checkpoint")
     # One line is longer than the context, and the number of lines leaves a short last batch.
