@@ -18,6 +18,7 @@ SHRUNK = {
     "_files.encodings.lora._TILE_ROWS": [1, 3],
     "_files.encodings.weight_norm._ELEMENTS_AT_ONCE": [1, 5000],
     "_files.formats.strided._WINDOW_BYTES": [1, 48],
+    "_port.matching.word_index.SCANS_BEFORE_INDEXING": [0, 1],
     "_port.moving.converting.BAND_ROWS": [1, 2, 3],
     "_port.moving.converting.CACHE_LINE_BYTES": [1, 8],
     "_port.moving.converting.CROWDED_STRIDE_BYTES": [1, 8],

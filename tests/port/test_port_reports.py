@@ -63,9 +63,10 @@ def test_a_missing_tensor_names_the_unused_that_are_near():
         "q missing expected float32[30,6], and nothing is stored as h.{0..29}.attn.qproj "
         "(unused and near: h.{0..29}.attn.q_proj float32[6])"
     )
-    assert len(extras) == 3
+    assert len(extras) == 2
     advised = [eval(line.partition(" (")[2].removesuffix(" leaves it out)")) for line in extras]
-    assert not lines_of({}, stored, *advised)
+    mended = Rule("h.{l}.attn.q_proj", "q", "d -> l d")
+    assert not lines_of({"q": f32(30, 6)}, stored, mended, *advised)
 
 
 @pytest.mark.parametrize("count", [12, "n"])

@@ -142,8 +142,13 @@ def _with_axes(option: Arrangement, at: int, axes: tuple[str, ...]) -> Arrangeme
 def _is_grid(series: Series, columns: Sequence[int], lengths: Sequence[int]) -> bool:
     """Whether one name with a variable in each of these columns reaches every row, in order."""
     start = series.first.numbers
+    others = [column for column in series.columns if column not in columns]
+    height = math.prod(lengths)
     for row, entry in enumerate(series.rows):
-        if entry.name.replace(".", "/") != entry.path:
+        bottom = series.rows[row - row % height]
+        if any(entry.numbers[column] != bottom.numbers[column] for column in others):
+            return False
+        if entry.name.replace(".", "/") != entry.path.removesuffix("/"):
             return False
         for column, length in zip(reversed(columns), reversed(lengths), strict=True):
             row, index = divmod(row, length)

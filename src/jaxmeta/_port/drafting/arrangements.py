@@ -38,6 +38,11 @@ class Arrangement(NamedTuple):
             sides.append(", ".join(map(" ".join, tensors)))
         return " -> ".join(sides).strip()
 
+    def as_read_from(self, has_outputs_first: bool | None) -> "Arrangement":
+        """A convolution's order is odd if it reads the stored axes against their convention."""
+        against = {True: ("...", "i", "o"), False: ("o", "i", "..."), None: None}[has_outputs_first]
+        return self._replace(order="odd", cost=0.35) if self.stored[0][-3:] == against else self
+
     def reversed(self) -> "Arrangement":
         return self._replace(stored=self.model, model=self.stored)
 

@@ -44,12 +44,14 @@ class Cover(NamedTuple):
     unstated: list[Wording]
 
 
-def cover(pairings: Iterable[Pairing], settled: Iterable[str], boxed: Mapping[str, str]) -> Cover:
+def cover(pairings: Sequence[Pairing], settled: Iterable[str], boxed: Mapping[str, str]) -> Cover:
     """No rule matches a path in `settled`. `boxed` has the longer path of each that has two."""
     wordings = []
     settled = set(settled)
+    # Where nothing is transposed, the model has the file's conventions, and its names are enough.
+    is_one_framework = all(x.arrangement.order == "same" or x.is_tie for x in pairings)
     for pairing in pairings:
-        is_doubted = next(doubts_about(pairing), None) is not None
+        is_doubted = not is_one_framework and next(doubts_about(pairing), None) is not None
         for wording in wordings_of(pairing):
             # A doubt needs a rule to stand above.
             if wording.needs_no_rule() and not is_doubted:

@@ -17,8 +17,8 @@ from ..rules.templates import MAX_LENGTH, as_path
 from ..scalars import with_stored_flags, with_stored_numbers
 from ..user_tree import flatten_tree
 from .covering import DraftedRule, listing
-from .proposal import Seeking, model_entries, propose, stored_entries
-from .series import Entry, split_numbers
+from .proposal import model_entries, propose, stored_entries
+from .series import Entry, Seeking, split_numbers
 
 # Each glob is tried on every name, so beyond this many the names are listed.
 _MOST_GLOBS = 100
@@ -108,8 +108,7 @@ def _left_out(
     lone: Sequence[Entry], names: Sequence[str], spelled: Callable[[str], str]
 ) -> Iterator[tuple[Sequence[Entry], list[str]]]:
     """Tensors that differ only in their numbers, and globs that match those and no other."""
-    lone_names = {entry.name for entry in lone}
-    others = [spelled(name) for name in names if name not in lone_names]
+    every_name = list(map(spelled, names))
     families: dict[str, list[Entry]] = {}
     for entry in lone:
         glob = "*".join(map(literal_glob, split_numbers(entry.name)[0]))
@@ -120,7 +119,7 @@ def _left_out(
     for order, (glob, entries) in enumerate(families.items()):
         if len(entries) > 1 and order < _MOST_GLOBS and len(glob) <= MAX_LENGTH:
             regex = re.compile(fnmatch.translate(spelled(glob)))
-            if not any(map(regex.match, others)):
+            if len(list(filter(regex.match, every_name))) == len(entries):
                 yield entries, [glob]
                 continue
         for start in range(0, len(entries), MAX_LISTED):

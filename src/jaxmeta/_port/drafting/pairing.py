@@ -1,7 +1,8 @@
 """Pairing a model's tensors with stored ones, by their names, shapes, siblings and repetition.
 
 Each series of the model is scored against the stored series that it fits, and the best pairs are
-taken first. What is left is grouped and scored again, since a bias waits for its weight.
+taken first. What is left is grouped and scored again, since a bias waits for its weight. If some
+had two candidates, all is done once more, knowing where the sure pairs lie.
 """
 
 import collections
@@ -11,21 +12,27 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from .alignment import Alignment, alignments
 from .arrangements import Arrangement
+from .homes import Homes
 from .series import Entry, Series, series_in
 from .side import Side, places_among_peers
-from .words import FOLLOWERS, are_rivals, is_table
+from .words import FOLLOWERS, are_rivals, has_word, is_table
 
 # Whether each round is loose. Biases follow in the round after their weights.
 _ROUNDS = (False, False, True, True, True)
 # The pairs of series that one round scores, unless that is under four for each of the model's.
-_COMPARISONS = 50_000
+_COMPARISONS = 20_000
 _MOST_TABLES = 8
 _SAME_NAME = 10.0
 _BESIDE_ITS_WEIGHT = 2.0
+_SAME_SPELLING = 0.15
+_AWAY_FROM_HOME = 0.1
 _LEAST_SCORE = -0.35
 # Another candidate within this of the best is a doubt.
 _MARGIN = 0.12
+# No words give such a lead: only the same name, or a sibling.
+_CLEAR_LEAD = 1.5
 _VOCABULARY_WORDS = frozenset({"embed", "head", "token"})
+_HEADS = frozenset({"head", "out"})
 _ATTENTION_INPUTS = frozenset({"q", "k", "v"})
 
 
@@ -38,6 +45,8 @@ class Pairing:
         by_order: The part of `score` that is only from the order of layers in a block.
         is_by_name: Whether a word or a sibling speaks for it, and not only shapes and order.
         rival: A stored series that would do nearly as well.
+        claimant: A series of the model that has no partner, and that they would suit as well.
+        leader: For a bias or a statistic, the pairing of the weight that it follows.
         is_tie: Whether the stored tensors have another partner too.
     """
 
@@ -49,11 +58,20 @@ class Pairing:
     by_order: float
     is_by_name: bool
     rival: Series | None = None
+    claimant: Series | None = None
+    leader: "Pairing | None" = None
     is_tie: bool = False
 
     @property
     def evidence(self) -> float:
         return self.score - self.by_order
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether the right tensors are paired, whatever the order of their axes."""
+        is_contested = self.rival is not None or self.claimant is not None
+        is_astray = self.leader is not None and not self.leader.is_sure
+        return self.is_by_name and not (is_contested or is_astray or self.is_tie)
 
     def model_entries(self) -> list[Entry]:
         return self.model.entries(self.alignment.model_rows)
@@ -73,26 +91,42 @@ class Pairing:
 
 def pair(model: Side, stored: Side) -> list[Pairing]:
     """What it pairs is taken out of each side's `unpaired`."""
-    pairer = _Pairer(model, stored)
-    for is_loose in _ROUNDS:
-        if model.unpaired and stored.unpaired:
-            pairer.run_round(is_loose)
+    unpaired = dict(model.unpaired), dict(stored.unpaired)
+    pairer = _Pairer(model, stored, Homes(()))
+    pairer.run_rounds()
+    sure = [(pairing.model, pairing.stored) for pairing in pairer.pairings if pairing.is_sure]
+    if sure and any(pairing.rival is not None for pairing in pairer.pairings):
+        model.unpaired, stored.unpaired = unpaired
+        pairer = _Pairer(model, stored, Homes(sure))
+        pairer.run_rounds()
     pairer.tie_heads()
     pairer.settle_squares()
     return pairer.pairings
 
 
 class _Pairer:
-    def __init__(self, model: Side, stored: Side) -> None:
+    def __init__(self, model: Side, stored: Side, homes: Homes) -> None:
         self.pairings: list[Pairing] = []
         self._model = model
         self._stored = stored
+        self._homes = homes
         self._sought = {*model.unpaired, *stored.unpaired}
         # For each of the model's paired tensors, the stored ones that fill it.
         self._partners: dict[Entry, list[Entry]] = {}
+        self._pairing_of: dict[Entry, Pairing] = {}
+        # Pairings that were taken, each with a candidate that it only just beat to its tensors.
+        self._outbid: list[tuple[Pairing, Pairing]] = []
         self._places: dict[Series, tuple[int, int]] = {}
 
-    def run_round(self, is_loose: bool) -> None:
+    def run_rounds(self) -> None:
+        for is_loose in _ROUNDS:
+            if self._model.unpaired and self._stored.unpaired:
+                self._run_round(is_loose)
+        for chosen, other in self._outbid:
+            if all(entry in self._model.unpaired for entry in other.model_entries()):
+                chosen.claimant = other.model
+
+    def _run_round(self, is_loose: bool) -> None:
         ours = series_in(self._model.unpaired, is_loose=is_loose)
         theirs = series_in(self._stored.unpaired, is_loose=is_loose)
         self._places = places_among_peers(ours) | places_among_peers(theirs)
@@ -111,6 +145,10 @@ class _Pairer:
                 self._take(pairing)
                 taken.append(pairing)
                 owners.update(dict.fromkeys(pairing.stored_entries(), pairing))
+                continue
+            owner = owners.get(pairing.stored.first)
+            if owner is not None and pairing.evidence > owner.evidence - _MARGIN:
+                self._outbid.append((owner, pairing))
         for pairing in taken:
             pairing.rival = _rival(pairing, candidates[pairing.model], owners)
 
@@ -126,8 +164,13 @@ class _Pairer:
 
     def _take(self, pairing: Pairing) -> None:
         self.pairings.append(pairing)
+        if pairing.model.meaning.kind in FOLLOWERS:
+            weights = map(self._model.weight_beside, pairing.model_entries())
+            leaders = [self._pairing_of[x] for x in weights if x in self._pairing_of]
+            pairing.leader = min(leaders, key=lambda leader: leader.is_sure, default=None)
         for entry in pairing.model_entries():
             del self._model.unpaired[entry]
+            self._pairing_of[entry] = pairing
         for entry in pairing.stored_entries():
             self._stored.unpaired.pop(entry, None)
         self._partners.update(pairing.partners())
@@ -141,10 +184,14 @@ class _Pairer:
             return
         is_by_name = likeness > 0 or bonus >= _BESIDE_ITS_WEIGHT
         by_order = self._by_order(model, stored)
-        score = likeness + bonus + by_order
+        score = likeness + bonus + by_order - _AWAY_FROM_HOME * self._homes.strays(model, stored)
+        if likeness > 0 and model.meaning.own_name == stored.meaning.own_name:
+            score += _SAME_SPELLING
         may_pad = is_by_name and not _VOCABULARY_WORDS.isdisjoint(model.meaning.words)
+        outputs_first = self._stored.has_outputs_first(stored.first)
         for alignment in alignments(model, stored, may_pad=may_pad):
-            costs = {x: self._cost(x, model, stored) for x in alignment.options}
+            options = [x.as_read_from(outputs_first) for x in alignment.options]
+            costs = {x: self._cost(x, model, stored) for x in options}
             best = min(costs, key=costs.__getitem__)
             rows = max(len(alignment.model_rows), len(alignment.stored_rows))
             # Shapes that agree in many layers are no accident.
@@ -164,7 +211,7 @@ class _Pairer:
                 total += weight
                 if word in other.meaning.words:
                     shared += weight
-                elif any(_abbreviates(word, x) for x in other.meaning.words):
+                elif has_word(other.meaning, word):
                     shared += 0.7 * weight
         return shared / total if total else 0.5
 
@@ -211,7 +258,7 @@ class _Pairer:
             splits_outputs = not _ATTENTION_INPUTS.isdisjoint(words)
             outputs_dim = 0 if (theirs if is_stored_split else ours) else 1
             return option.cost + (0 if (option.split == outputs_dim) == splits_outputs else 0.3)
-        if is_table(model.meaning) and len(stored.first.shape or ()) < 4:
+        if _is_looked_up(model, stored) and len(stored.first.shape or ()) < 4:
             return option.cost + (0.3 if option.order == "swapped" else 0)
         is_expected = (option.order == "swapped") == (bool(ours) != bool(theirs))
         if is_expected:
@@ -235,7 +282,7 @@ class _Pairer:
     def _tables_in_use(self) -> list[Series]:
         tables = []
         for entry in self._stored.entries:
-            words = self._stored.meaning(entry).words
+            words = entry.meaning.words
             is_of_tokens = "embed" in words and {"pos", "type", "patch"}.isdisjoint(words)
             is_matrix = len(entry.shape or ()) == 2 and entry.holds != "other"
             if (
@@ -253,8 +300,8 @@ class _Pairer:
         for pairing in self.pairings:
             options = pairing.alignment.options
             is_matrix = len(pairing.stored.first.shape or ()) > 1
-            is_dense = is_matrix and not is_table(pairing.model.meaning) and not pairing.is_tie
-            if not is_dense or pairing.arrangement.split is not None:
+            is_dense = is_matrix and not _is_looked_up(pairing.model, pairing.stored)
+            if not is_dense or pairing.is_tie or pairing.arrangement.split is not None:
                 continue
             key = (
                 pairing.model.meaning.kind_word,
@@ -277,23 +324,44 @@ class _Pairer:
 def _rival(
     chosen: Pairing, candidates: Sequence[Pairing], owners: Mapping[Entry, Pairing]
 ) -> Series | None:
-    """Another candidate that is nearly as good, and that has no clearly better partner."""
-    for other in candidates:
+    """Another candidate that is nearly as good, or that no word keeps from changing places."""
+    for other in sorted(candidates, key=lambda x: -x.evidence):
         owner = owners.get(other.stored.first)
-        if owner is chosen or other.evidence < chosen.evidence - _MARGIN:
+        if owner is chosen or other.evidence < chosen.evidence - _CLEAR_LEAD:
             continue
-        if owner is None or owner.evidence < other.evidence + _MARGIN:
+        is_near = other.evidence >= chosen.evidence - _MARGIN
+        if is_near and (owner is None or owner.evidence < other.evidence + _MARGIN):
+            return other.stored
+        if owner is None or owner.evidence >= other.evidence + _CLEAR_LEAD:
+            continue
+        are_told_apart = _is_told_from(chosen, owner) or _is_told_from(owner, chosen)
+        if other.stored.shapes[0] == chosen.stored.shapes[0] and not are_told_apart:
             return other.stored
     return None
 
 
+def _is_told_from(pairing: Pairing, other: Pairing) -> bool:
+    """Whether the model's name has all that sets its stored name apart from the other's.
+
+    `attn_norm` has the `attn` of `post_attention_layernorm`, but not its `post`.
+    """
+    ours, theirs, third = pairing.model.meaning, pairing.stored.meaning, other.stored.meaning
+    if ours.own_name == theirs.own_name != third.own_name:
+        return True
+    telling = set(theirs.words).difference(third.words)
+    return bool(telling) and all(has_word(ours, word) for word in telling)
+
+
+def _is_looked_up(model: Series, stored: Series) -> bool:
+    """A model's `pos` is a table if the stored name says so. Its `head` is not, though tied."""
+    if is_table(model.meaning):
+        return True
+    may_be_dense = model.meaning.kind_word == "kernel" or not _HEADS.isdisjoint(model.meaning.words)
+    return is_table(stored.meaning) and not may_be_dense
+
+
 def _have_same_name(model: Series, stored: Series) -> bool:
     return model.first.path == stored.first.path and len(model.parts) == len(stored.parts)
-
-
-def _abbreviates(word: str, other: str) -> bool:
-    shorter, longer = sorted([word, other], key=len)
-    return len(shorter) > 2 and shorter in longer
 
 
 class _SeriesIndex:

@@ -9,7 +9,7 @@ from ..matching.dtypes import as_stored
 from .covering import DraftedRule, cover, listing
 from .pairing import pair
 from .renaming import find_renaming
-from .series import Entry, aliases_of, entries_of
+from .series import Entry, Seeking, aliases_of, entries_of
 from .side import Side
 
 
@@ -18,7 +18,7 @@ class Proposal(NamedTuple):
 
     Attributes:
         partners: The stored tensors that fill each of the model's that has any.
-        guesses: Those of the model's for which no name speaks, so that they may as well be new.
+        guesses: Those of the model's that may as well be new, for all that their names say.
     """
 
     rules: Sequence[DraftedRule]
@@ -36,13 +36,6 @@ def stored_entries(source: Source) -> list[Entry]:
     return entries_of((tensor.key, tensor.meta) for tensor in source.tensors)
 
 
-class Seeking(NamedTuple):
-    """All tensors of one side, and those of them that seek a partner."""
-
-    entries: Sequence[Entry]
-    unpaired: Sequence[Entry]
-
-
 def propose(
     model: Seeking,
     stored: Seeking,
@@ -58,16 +51,20 @@ def propose(
         aliases: The shorter path of each of the model's tensors that has two.
         may_match_lone: Whether a rule may match a tensor for which nothing is found.
     """
-    seeking = set(model.unpaired)
-    settled = [entry.name for entry in model.entries if entry not in seeking]
-    renaming = find_renaming(model.unpaired, stored.unpaired, settled)
+    partners: dict[Entry, Sequence[Entry]] = {}
+    last_rules = []
+    renaming = find_renaming(model, stored)
     if renaming is not None:
         doubts = []
         if renaming.rivals:
             doubts.append(f"two candidates, as the same is stored under {listing(renaming.rivals)}")
-        renamed = {entry: [partner] for entry, partner in renaming.partners.items()}
-        return Proposal([DraftedRule(renaming.rule, doubts)], renamed)
+        last_rules.append(DraftedRule(renaming.rule, doubts))
+        partners = {entry: [partner] for entry, partner in renaming.partners.items()}
+        model, stored = model.without(partners), stored.without(renaming.partners.values())
+    if not model.unpaired:
+        return Proposal(last_rules, partners)
 
+    settled = [entry.name for entry in set(model.entries).difference(model.unpaired)]
     tied = aliases_of(stored.entries, metadata)
     model_side = Side(*model)
     pairings = pair(model_side, Side([*stored.entries, *tied], [*stored.unpaired, *tied]))
@@ -75,10 +72,10 @@ def propose(
         settled += [entry.name for entry in model_side.unpaired]
     covered = cover(pairings, settled, {alias: path for path, alias in aliases.items()})
     unstated = {path for wording in covered.unstated for path in wording.paths}
-    partners = {}
     guesses = set()
     for pairing in pairings:
         partners.update({x: found for x, found in pairing.partners() if x.name not in unstated})
-        if pairing.is_tie or not pairing.is_by_name:
+        leader = pairing.leader or pairing
+        if leader.is_tie or leader.claimant is not None or not leader.is_by_name:
             guesses.update(pairing.model_entries())
-    return Proposal(covered.rules, partners, guesses)
+    return Proposal([*covered.rules, *last_rules], partners, guesses)

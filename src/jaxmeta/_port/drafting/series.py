@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..._meta.dtypes import DType, traits
 from ..._meta.folding import fold_names, without_numbers
@@ -50,6 +50,7 @@ class Entry:
         path: What it is paired by, which is `name` or `alias` with slashes.
         holds: `"float"` or `"other"`, which no load casts to each other, or empty if unknown.
         texts: The text around the numbers in `path`.
+        meaning: What `path` says, with 0 for each number.
         alias: The name of a tied tensor that was not stored, if this entry stands for that.
     """
 
@@ -59,15 +60,32 @@ class Entry:
     holds: str
     texts: tuple[str, ...]
     numbers: tuple[int, ...]
+    meaning: Meaning
     alias: str | None = None
+
+
+class Seeking(NamedTuple):
+    """All tensors of one side, and those of them that seek a partner."""
+
+    entries: Sequence[Entry]
+    unpaired: Sequence[Entry]
+
+    def without(self, paired: Iterable[Entry]) -> "Seeking":
+        found = set(paired)
+        return Seeking(self.entries, [entry for entry in self.unpaired if entry not in found])
 
 
 def entries_of(tensors: Iterable[tuple[str, TensorMeta]]) -> list[Entry]:
     named = list(tensors)
-    paths = _with_first_numbered([as_path(name) for name, _ in named])
+    paths = _with_letters_as_names(_with_first_numbered([as_path(name) for name, _ in named]))
     entries = []
+    meanings: dict[tuple[str, ...], Meaning] = {}
     for (name, meta), path in zip(named, paths, strict=True):
-        entries.append(Entry(name, path, *_described(meta.shape, meta.dtype), *split_numbers(path)))
+        texts, numbers = split_numbers(path)
+        if texts not in meanings:
+            meanings[texts] = meaning_of("0".join(texts))
+        shape, holds = _described(meta.shape, meta.dtype)
+        entries.append(Entry(name, path, shape, holds, texts, numbers, meanings[texts]))
     return entries
 
 
@@ -78,7 +96,11 @@ def aliases_of(stored: Iterable[Entry], metadata: Mapping[str, str]) -> list[Ent
     for alias, name in metadata.items():
         if name in by_name and alias not in by_name:
             kept, path = by_name[name], as_path(alias)
-            aliases.append(Entry(name, path, kept.shape, kept.holds, *split_numbers(path), alias))
+            texts, numbers = split_numbers(path)
+            meaning = meaning_of("0".join(texts))
+            aliases.append(
+                Entry(name, path, kept.shape, kept.holds, texts, numbers, meaning, alias)
+            )
     return aliases
 
 
@@ -109,6 +131,14 @@ def _with_first_numbered(paths: list[str]) -> list[str]:
     return numbered
 
 
+def _with_letters_as_names(paths: list[str]) -> list[str]:
+    """Beside a `lora_a`, `lora_b` is no bias. An empty last key keeps it from being read as one."""
+    firsts = {path[:-1] for path in paths if path.endswith(("_a", "_A"))}
+    if not firsts:
+        return paths
+    return [f"{path}/" if path[:-1] in firsts and path[-1] in "aAbB" else path for path in paths]
+
+
 class Series:
     """Tensors that play one role in each of several layers, in the order of their numbers.
 
@@ -125,9 +155,9 @@ class Series:
         self.role = role
         self.first = self.rows[0]
         self.columns = varying_columns([entry.numbers for entry in self.rows])
-        self.meaning: Meaning = meaning_of(self.first.path)
+        self.meaning = meaning_of(self.first.path) if self.first.numbers else self.first.meaning
         for part in parts[1:]:
-            words = dict.fromkeys(self.meaning.words + meaning_of(part[0].path).words)
+            words = dict.fromkeys(self.meaning.words + part[0].meaning.words)
             self.meaning = self.meaning._replace(words=tuple(words))
         # For each row, the shape of each part.
         self.shapes = list(zip(*[[entry.shape for entry in part] for part in parts], strict=True))

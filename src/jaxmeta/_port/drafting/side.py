@@ -2,10 +2,10 @@
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from .series import Dims, Entry, Series, shared_keys
-from .words import FOLLOWERS, Meaning, meaning_of, running_order
+from .words import FOLLOWERS, running_order
 
 # PyTorch and Equinox put a `weight`'s outputs first. Flax and Haiku put them last.
 _OUTPUTS_FIRST = {"weight": True, "weights": True, "kernel": False, "w": False}
@@ -18,11 +18,10 @@ class Side:
     def __init__(self, entries: Sequence[Entry], unpaired: Iterable[Entry]) -> None:
         self.entries = entries
         self.unpaired = dict.fromkeys(unpaired)
-        self._meanings: dict[tuple[str, ...], Meaning] = {}
         self._weights: dict[object, Entry] = {}
         biases = {}
         for entry in entries:
-            kind = self.meaning(entry).kind
+            kind = entry.meaning.kind
             if kind == "bias":
                 biases[self._layer(entry)] = entry
             elif kind not in FOLLOWERS:
@@ -34,22 +33,18 @@ class Side:
             weight = self._weights.get(layer)
             if weight is not None and (shown := _shown_by(bias.shape, weight.shape)) is not None:
                 self._shown[weight] = shown
-                witnesses = self._witnesses.setdefault(self.meaning(weight).kind_word, {})
+                witnesses = self._witnesses.setdefault(weight.meaning.kind_word, {})
                 if len(witnesses) < _MOST_WITNESSES:
                     witnesses.setdefault("".join(weight.texts), shown)
-        counts = collections.Counter(x for name in self._meanings.values() for x in name.words)
+        families = {entry.texts: entry.meaning.words for entry in entries}
+        counts = collections.Counter(word for words in families.values() for word in words)
         # A word that is in every name, as a model's own name is, tells little.
         self.rarity = {}
         for word, count in counts.items():
-            self.rarity[word] = 0.3 + math.log(len(self._meanings) / count)
-
-    def meaning(self, entry: Entry) -> Meaning:
-        if entry.texts not in self._meanings:
-            self._meanings[entry.texts] = meaning_of("0".join(entry.texts))
-        return self._meanings[entry.texts]
+            self.rarity[word] = 0.3 + math.log(len(families) / count)
 
     def _layer(self, entry: Entry) -> object:
-        return self.meaning(entry).layer, entry.numbers
+        return entry.meaning.layer, entry.numbers
 
     def weight_beside(self, entry: Entry) -> Entry | None:
         return self._weights.get(self._layer(entry))
@@ -58,7 +53,7 @@ class Side:
         """What the tensor's own bias shows, or else that of the nearest tensor of its kind."""
         if entry in self._shown:
             return self._shown[entry]
-        kind_word = self.meaning(entry).kind_word
+        kind_word = entry.meaning.kind_word
         if kind_word == "kernel":
             return False
         witnesses = self._witnesses.get(kind_word)
@@ -69,7 +64,7 @@ class Side:
 
     def has_outputs_first(self, entry: Entry) -> bool | None:
         shown = self.shows_outputs_first(entry)
-        return _OUTPUTS_FIRST.get(self.meaning(entry).kind_word) if shown is None else shown
+        return _OUTPUTS_FIRST.get(entry.meaning.kind_word) if shown is None else shown
 
 
 def _shown_by(bias: Dims | None, weight: Dims | None) -> bool | None:
@@ -79,6 +74,19 @@ def _shown_by(bias: Dims | None, weight: Dims | None) -> bool | None:
     if weight[-2] == weight[-1] or weight[:-2] != bias[:-1] or bias[-1] not in weight[-2:]:
         return None
     return bias[-1] == weight[-2]
+
+
+def namesakes(model: Sequence[Entry], stored: Sequence[Entry]) -> Iterator[tuple[Entry, Entry]]:
+    """Pairs whose names say the same, whatever their shapes."""
+
+    def sense(entry: Entry) -> object:
+        meaning = entry.meaning
+        return meaning.kind, meaning.own_name, frozenset(meaning.words) - {"norm"}, entry.numbers
+
+    by_sense = {sense(entry): entry for entry in stored} if model else {}
+    for entry in model:
+        if sense(entry) in by_sense:
+            yield entry, by_sense[sense(entry)]
 
 
 def places_among_peers(found: Iterable[Series]) -> dict[Series, tuple[int, int]]:

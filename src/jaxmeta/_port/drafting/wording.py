@@ -16,6 +16,7 @@ from .series import split_numbers, varying_columns
 
 _COUNTERS = "ijkmn"
 _DIGITS = re.compile("[0-9]{1,9}")
+_LAST_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,9}(?=[^0-9{}]*\Z)")
 _SEPARATOR = re.compile("([./])")
 _VARIABLE_OR_WORD = re.compile(r"\{[^}]*\}|([A-Za-z]+)")
 _MOST_SHARED_WORDS = 4
@@ -183,7 +184,7 @@ def _with_variables(name: str, texts: dict[int, str]) -> str:
 
 def broader(names: Names) -> Iterator[Names]:
     """The names with variables for text that both sides share, which other tensors may fit too."""
-    for base in dict.fromkeys([names, *_with_shared_keys(names)]):
+    for base in dict.fromkeys([names, *_with_shared_keys(names), *_with_last_number(names)]):
         if base != names:
             yield base
         keys = [key for key in _SEPARATOR.split(base.model[0])[::2] if key and "{" not in key]
@@ -195,6 +196,19 @@ def broader(names: Names) -> Iterator[Names]:
         for first, second in itertools.combinations(shared, 2):
             if both := _replaced(_replaced(base, first, "{x}") or base, second, "{y}"):
                 yield both
+
+
+def _with_last_number(names: Names) -> Iterator[Names]:
+    """`bn1` for `Norm_0` becomes `bn{r + 1}` for `Norm_{r}`, which `bn2` fits too."""
+    if len(names.stored) > 1 or len(names.model) > 1:
+        return
+    stored, model = _LAST_NUMBER.search(names.stored[0]), _LAST_NUMBER.search(names.model[0])
+    if stored and model:
+        counted = _sum("r", int(stored[0]) - int(model[0]))
+        yield Names(
+            (_LAST_NUMBER.sub(f"{{{counted}}}", stored.string),),
+            (_LAST_NUMBER.sub("{r}", model.string),),
+        )
 
 
 def _with_shared_keys(names: Names) -> Iterator[Names]:

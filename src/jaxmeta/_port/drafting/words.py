@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\W\d_]+")
 # `wq` is a weight, and `bq` its bias.
-_GLUED = re.compile(r"([wb])(q|k|v|o|i|qkv|kv)")
+_GLUED = re.compile(r"([wb])([qkvoi]|qkv|kv)|([qkvo]|qkv)(proj)")
 
 
 def _table(spellings: dict[str, str]) -> dict[str, str]:
@@ -84,6 +84,7 @@ _RIVALS = (
     frozenset({"text", "vision"}),
     frozenset({"mu", "nu"}),
 )
+_TRANSPOSED_CONVS = frozenset({"transpose", "transposed", "deconv", "upconv", "convtr", "ups"})
 # Where in a block a part runs, and where in that part a layer does.
 _PARTS = {"cross": 2, "attn": 1, "mlp": 3}
 _STEPS = {"pre": -2, "gate": -1, "q": -1, "k": 1, "v": 2, "post": 3, "out": 3, "final": 4}
@@ -97,12 +98,14 @@ class Meaning(NamedTuple):
         kind_word: How the name spells its kind, such as `"kernel"`.
         words: The other words, each in one spelling, and in order.
         layer: The name without its kind, which a weight shares with its bias.
+        own_name: The last key of `layer` as it is spelled, which tells `o_proj` from `down_proj`.
     """
 
     kind: str
     kind_word: str
     words: tuple[str, ...]
     layer: str
+    own_name: tuple[str, ...]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -110,7 +113,7 @@ def _split(key: str) -> tuple[str, ...]:
     words: list[str] = []
     for word in map(str.lower, _WORD.findall(key)):
         glued = _GLUED.fullmatch(word)
-        words += glued.groups() if glued else [word]
+        words += filter(None, glued.groups()) if glued else [word]
     return tuple(words)
 
 
@@ -131,8 +134,10 @@ def meaning_of(path: str) -> Meaning:
     if kind_word in ("scale", "gamma"):
         words.append("norm")
     rest = [word for word in leaf if word not in ("running", "moving", "ema")]
-    layer = "/".join(parents + rest)
-    return Meaning(_KINDS.get(kind_word, ""), kind_word, tuple(dict.fromkeys(words)), layer)
+    layer = "/".join([word for key in parents for word in _split(key)] + rest)
+    own_name = tuple(rest) if rest or not parents else _split(parents[-1])
+    kind = _KINDS.get(kind_word, "")
+    return Meaning(kind, kind_word, tuple(dict.fromkeys(words)), layer, own_name)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -146,6 +151,27 @@ def _in_one_spelling(spelled: tuple[str, ...]) -> tuple[str, ...]:
     for phrase, meaning in _PHRASES.items():
         text = text.replace(f" {phrase} ", f" {meaning} ")
     return tuple(text.split())
+
+
+def has_word(meaning: Meaning, word: str) -> bool:
+    return word in meaning.words or any(_are_alike(word, x) for x in meaning.words)
+
+
+def _are_alike(word: str, other: str) -> bool:
+    """Whether one is short for the other, or has a letter wrong, missing or out of turn."""
+    shorter, longer = sorted([word, other], key=len)
+    if len(shorter) < 3:
+        return False
+    if shorter in longer:
+        return True
+    if len(longer) < 5 or len(longer) > len(shorter) + 1 or shorter[0] != longer[0]:
+        return False
+    at = next(at for at, letter in enumerate(shorter) if letter != longer[at])
+    if len(longer) > len(shorter):
+        return shorter[at:] == longer[at + 1 :]
+    are_swapped = shorter[at : at + 2] == longer[at : at + 2][::-1]
+    end = at + 2 if are_swapped else at + 1
+    return shorter[end:] == longer[end:]
 
 
 def are_rivals(words: Sequence[str], others: Sequence[str]) -> bool:
@@ -163,6 +189,10 @@ def running_order(words: Sequence[str]) -> tuple[int, int]:
         if word in words:
             return part, step
     return (4 if step > 2 else 0), step
+
+
+def may_be_transposed_conv(meaning: Meaning) -> bool:
+    return not _TRANSPOSED_CONVS.isdisjoint(meaning.words)
 
 
 def is_table(meaning: Meaning) -> bool:

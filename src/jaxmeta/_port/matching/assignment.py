@@ -1,8 +1,7 @@
 """Giving each of a model's tensors to the first rule that matches its path."""
 
 import dataclasses
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ..._files.source import StoredTensor
@@ -13,6 +12,7 @@ from ..rules.fitting import Fit
 from ..rules.rule import NameIndex, ParsedRule, Rule
 from ..rules.templates import as_path
 from .catalog import Catalog
+from .word_index import WordIndex
 
 # The rule for a tensor that no other matches, and that tensor's place in it.
 _OWN_PATH = ParsedRule(Rule("{*path}", "{*path}"))
@@ -35,6 +35,11 @@ class PendingUse:
     stored: dict[NameIndex, StoredTensor] = dataclasses.field(default_factory=dict)
     fit: Fit | None = None
     own_key: str | None = None
+
+    @property
+    def is_unruled(self) -> bool:
+        """Whether no rule of the user's took the tensor, so that it goes by its own path."""
+        return self.rule is _OWN_PATH
 
     @property
     def first_position(self) -> int:
@@ -83,13 +88,23 @@ class _Candidate(NamedTuple):
     values: dict[str, str]
 
 
-class _NameRegex(NamedTuple):
-    """A rule's listed name as a regex, and the variable of each of its groups."""
-
-    order: int
-    listed: int
-    regex: re.Pattern[str]
-    variables: list[str]
+def _candidates_by_path(
+    rules: Sequence[ParsedRule], paths: Collection[str]
+) -> dict[str, list[_Candidate]]:
+    """The names that match each path, in the order of the rules."""
+    index = WordIndex(paths)
+    candidates: dict[str, list[_Candidate]] = {}
+    for order, rule in enumerate(rules):
+        for listed, template in enumerate(rule.model):
+            if not template.placeholders and not template.is_glob:
+                candidates.setdefault(template.text, []).append(_Candidate(order, listed, {}))
+                continue
+            variables = [str(placeholder.content) for placeholder in template.placeholders]
+            matches = map(rule.model_regexes[listed].fullmatch, index.candidates(template))
+            for match in filter(None, matches):
+                values = dict(zip(variables, match.groups(), strict=False))
+                candidates.setdefault(match.string, []).append(_Candidate(order, listed, values))
+    return candidates
 
 
 class _Assigner:
@@ -103,18 +118,8 @@ class _Assigner:
         self._catalog = catalog
         # By a rule's order and carried values. `None` is an optional rule that is passed over.
         self._uses: dict[tuple[int, tuple[str, ...]], PendingUse | None] = {}
-        # A port may have a rule for each of thousands of tensors, so plain names are looked up.
-        self._plain_names: dict[str, list[_Candidate]] = {}
-        self._regexes: list[_NameRegex] = []
-        for order, rule in enumerate(rules):
-            for listed, template in enumerate(rule.model):
-                if template.placeholders or template.is_glob:
-                    regex = rule.model_regexes[listed]
-                    variables = [str(x.content) for x in template.placeholders]
-                    self._regexes.append(_NameRegex(order, listed, regex, variables))
-                else:
-                    candidate = _Candidate(order, listed, {})
-                    self._plain_names.setdefault(template.text, []).append(candidate)
+        spellings = dict.fromkeys([*model.paths, *model.aliases.values()])
+        self._candidates = _candidates_by_path(rules, spellings)
 
     def assign(self, position: int, own_key: str) -> None:
         candidates = self._candidates_for(position)
@@ -131,7 +136,7 @@ class _Assigner:
 
     def _candidates_for(self, position: int) -> list[_Candidate]:
         path = self._model.paths[position]
-        candidates = self._candidates(path)
+        candidates = self._candidates.get(path, [])
         if path in self._model.aliases:
             return self._with_alias(candidates, self._model.aliases[path])
         return candidates
@@ -141,24 +146,12 @@ class _Assigner:
         use = PendingUse(_OWN_PATH, carried, {_ONLY_TENSOR: position}, own_key=own_key)
         self.result.uses.append(use)
 
-    def _candidates(self, path: str) -> list[_Candidate]:
-        """The names that match a path, in the order of the rules."""
-        candidates = []
-        for order, listed, regex, variables in self._regexes:
-            match = regex.fullmatch(path)
-            if match:
-                values = dict(zip(variables, match.groups(), strict=False))
-                candidates.append(_Candidate(order, listed, values))
-        if path in self._plain_names:
-            return sorted(candidates + self._plain_names[path])
-        return candidates
-
     def _with_alias(self, of_path: list[_Candidate], alias: str) -> list[_Candidate]:
         """The names that match a tensor's path or its alias, which is shorter.
 
         If a name matches both, the alias is used, unless the checkpoint stores what the path gives.
         """
-        chosen = {(x.order, x.listed): x for x in self._candidates(alias)}
+        chosen = {(x.order, x.listed): x for x in self._candidates.get(alias, [])}
         for candidate in of_path:
             name = (candidate.order, candidate.listed)
             if name not in chosen or (chosen[name] != candidate and self._is_stored(candidate)):

@@ -10,6 +10,7 @@ from ..._files.source import StoredTensor
 from ..._meta.expressions import Polynomial
 from ..rules.rule import ParsedRule
 from ..rules.templates import Placeholder, VariableValues, as_path
+from .word_index import WordIndex
 
 MAX_STACKED = 10**6
 _LEADING_ZERO = re.compile(r"(?<![0-9])0[0-9]")
@@ -31,7 +32,8 @@ class Catalog:
         self.by_path: dict[str, list[StoredTensor]] = {}
         for tensor in tensors:
             self.by_path.setdefault(as_path(tensor.key), []).append(tensor)
-        # Each of these takes a pass over the paths, so it is made once for a name, when needed.
+        self._index = WordIndex(self.by_path)
+        # Each of these takes a search of the paths, so it is made once for a name, when needed.
         self._zero_padded: dict[_StoredName, dict[str, list[StoredTensor]]] = {}
         self._stacks: dict[_StoredName, dict[_Captures, list[_Captures]]] = {}
 
@@ -86,7 +88,8 @@ class Catalog:
         paths: list[str] = []
         for listed, template in enumerate(rule.stored):
             if not set(template.text).isdisjoint("*?[{"):
-                paths += filter(rule.stored_regexes[listed].fullmatch, self.by_path)
+                regex = rule.stored_regexes[listed]
+                paths += filter(regex.fullmatch, self._index.candidates(template))
             elif as_path(template.text) in self.by_path:
                 paths.append(as_path(template.text))
         return paths
@@ -95,10 +98,14 @@ class Catalog:
     def _paths_with_leading_zeros(self) -> list[str]:
         return list(filter(_LEADING_ZERO.search, self.by_path))
 
+    @functools.cached_property
+    def _leading_zeros_index(self) -> WordIndex:
+        return WordIndex(self._paths_with_leading_zeros)
+
     def _index_zero_padded(self, rule: ParsedRule, listed: int) -> dict[str, list[StoredTensor]]:
         """The tensors whose numbers have leading zeros, by their paths without those."""
         tensors: dict[str, list[StoredTensor]] = {}
-        for path, captures in _matches(rule, listed, self._paths_with_leading_zeros):
+        for path, captures in _matches(rule, listed, self._leading_zeros_index):
             plain_path = as_path(rule.stored[listed].joined(captures))
             if plain_path != path:
                 tensors.setdefault(plain_path, []).extend(self.by_path[path])
@@ -115,21 +122,19 @@ class Catalog:
                 wanted.append(int(text) if placeholder.is_numeric(rule.variables.numbers) else text)
         if (rule, listed) not in self._stacks:
             stacks: dict[_Captures, list[_Captures]] = {}
-            for _, captures in _matches(rule, listed, self.by_path):
+            for _, captures in _matches(rule, listed, self._index):
                 unvarying = tuple(map(captures.__getitem__, unvarying_columns))
                 stacks.setdefault(unvarying, []).append(captures)
             self._stacks[rule, listed] = stacks
         return self._stacks[rule, listed].get(tuple(wanted), [])
 
 
-def _matches(
-    rule: ParsedRule, listed: int, paths: Iterable[str]
-) -> Iterator[tuple[str, _Captures]]:
+def _matches(rule: ParsedRule, listed: int, paths: WordIndex) -> Iterator[tuple[str, _Captures]]:
     """Each path that one of a rule's stored names matches, with its captures."""
     placeholders = rule.stored[listed].placeholders
     are_numeric = [placeholder.is_numeric(rule.variables.numbers) for placeholder in placeholders]
     regex = rule.stored_regexes[listed]
-    for path in paths:
+    for path in paths.candidates(rule.stored[listed]):
         match = regex.fullmatch(path)
         if match:
             yield path, _captures(match.groups(), are_numeric)

@@ -1,16 +1,11 @@
 """`Fault`: one thing that is wrong with a port, and the report that several make."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..._check.report import Diff, Mismatch, folded_diff, folds_by_field
-from ..._files.source import StoredTensor
+from ..._check.report import Diff, Mismatch, folded_diff, folds_by_field, with_footnotes
 from ..._meta.folding import fold_names, without_numbers
 from ..rules.fitting import PartialShape
-from .hints import UnusedTensors
-
-# Comparing names is slow, so only the first lines of a long report look for similar ones.
-_LINES_HINTED = 50
 
 
 class Fault(NamedTuple):
@@ -32,24 +27,35 @@ class Fault(NamedTuple):
     shape: PartialShape = None
 
 
-def report(faults: Sequence[Fault], unused: Sequence[StoredTensor], total: int) -> Diff:
+class Hints(NamedTuple):
+    """How a report of some faults reads.
+
+    Attributes:
+        shown: The faults that get a line, in the words that it has.
+        found_elsewhere: The missing paths that seem to be stored under other names.
+    """
+
+    shown: Sequence[Fault]
+    footnotes: Sequence[str] = ()
+    found_elsewhere: Collection[str] = ()
+
+
+def report(faults: Sequence[Fault], hints: Hints, total: int) -> Diff:
     """Faults that differ only in the numbers in their names share a line."""
-    if not faults:
-        return folded_diff([], [], total)
-    kinds = [(fault.before, fault.after, *map(without_numbers, fault.keys[:1])) for fault in faults]
-    fields = [fault.mismatch.field for fault in faults]
-    unused_tensors = UnusedTensors(unused)
+    shown = hints.shown
+    kinds = [(fault.before, fault.after, *map(without_numbers, fault.keys[:1])) for fault in shown]
+    fields = [fault.mismatch.field for fault in shown]
     lines: list[tuple[str, str, str]] = []
-    for place, indices in folds_by_field(list(map(_place_of, faults)), fields, kinds):
-        first = faults[indices[0]]
+    for place, indices in folds_by_field(list(map(_place_of, shown)), fields, kinds):
+        first = shown[indices[0]]
         keys: list[str] = []
         for index in indices:
-            keys += faults[index].keys
-        text = f"{first.before}{fold_names(keys)}{first.after}"
-        if first.mismatch.field == "missing" and first.keys and len(lines) < _LINES_HINTED:
-            text += unused_tensors.hint_for(first.keys[0], first.shape)
-        lines.append((place, first.mismatch.field, text))
-    return folded_diff([fault.mismatch for fault in faults], lines, total)
+            keys += shown[index].keys
+        lines.append(
+            (place, first.mismatch.field, f"{first.before}{fold_names(keys)}{first.after}")
+        )
+    diff = folded_diff([fault.mismatch for fault in faults], lines, total)
+    return with_footnotes(diff, hints.footnotes)
 
 
 def _place_of(fault: Fault) -> str:

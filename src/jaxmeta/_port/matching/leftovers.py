@@ -17,6 +17,7 @@ from .assignment import Assignment, PendingUse
 from .catalog import Catalog
 from .faults import Fault
 from .hints import glob_for
+from .word_index import WordIndex
 
 # Looking for a typo is slow, so it is done for the first rules, among the first names.
 _RULES_HINTED = 20
@@ -38,6 +39,7 @@ def left_out_by(
 ) -> LeftOut:
     """`Rule(glob, None)` leaves out stored tensors, and `Rule(None, glob)` may match a `None`."""
     left_out = LeftOut(stored_paths=set(), rule_orders=set())
+    empty = WordIndex(empty_paths)
     for order, rule in enumerate(rules):
         if not rule.model and catalog is not None:
             paths = catalog.left_out_by(rule)
@@ -45,8 +47,8 @@ def left_out_by(
                 left_out.stored_paths.update(paths)
                 left_out.rule_orders.add(order)
         elif not rule.stored:
-            for regex in rule.model_regexes:
-                if any(map(regex.fullmatch, empty_paths)):
+            for template, regex in zip(rule.model, rule.model_regexes, strict=True):
+                if any(map(regex.fullmatch, empty.candidates(template))):
                     left_out.rule_orders.add(order)
     return left_out
 

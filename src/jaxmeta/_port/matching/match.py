@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from ..._check.report import Diff, with_footnotes
+from ..._check.report import Diff
 from ..._files.source import Source, StoredTensor
 from ..._meta.errors import MismatchError
 from ..._meta.flat import FlatTree
@@ -23,7 +23,7 @@ from .assignment import PendingUse, assign_rules
 from .catalog import Catalog
 from .dtypes import as_stored, cast_faults, conflict_faults, final_dtype
 from .encoded import EncodedWeights
-from .faults import Fault, report
+from .faults import Fault, Hints, report
 from .growing import enlarge_stored
 from .leftovers import (
     extra_tensor_fault,
@@ -33,7 +33,9 @@ from .leftovers import (
     unused_part_faults,
 )
 from .new_parts import new_part_footnotes
+from .renames import Leftovers, renaming_hints
 from .sizing import size_uses
+from .squares import square_footnotes
 from .twins import find_twins
 
 __all__ = ["Allowed", "Match", "NameIndex", "RuleUse", "match_for_loading", "match_for_saving"]
@@ -68,10 +70,6 @@ class RuleUse:
     model: Mapping[NameIndex, int]
 
 
-def _no_footnotes(faults: Sequence[Fault]) -> Sequence[str]:
-    return ()
-
-
 @dataclasses.dataclass(frozen=True)
 class Match:
     """A model's tensors, paired with stored ones.
@@ -86,7 +84,7 @@ class Match:
         named: The stored tensors of every use, sized or not. A tied one appears several times.
         twins: In a load, the uses that name a tensor again, and must have the same values for it.
             A save writes those, and so has them among `uses`.
-        footnotes_for: Gives the advice that a report of some of the faults ends with.
+        hints_for: Gives the advice in a report of some of the faults.
     """
 
     model: FlatTree
@@ -96,7 +94,7 @@ class Match:
     unused: tuple[StoredTensor, ...]
     named: tuple[StoredTensor, ...]
     twins: tuple[RuleUse, ...] = ()
-    footnotes_for: Callable[[Sequence[Fault]], Sequence[str]] = _no_footnotes
+    hints_for: Callable[[Sequence[Fault]], Hints] = Hints
 
     def tensors(self) -> list[StoredTensor]:
         """Each stored tensor that some use of a rule names, sized or not, once."""
@@ -106,8 +104,8 @@ class Match:
         """The report of these faults, or of all."""
         if faults is None:
             faults = self.faults
-        diff = report(faults, self.unused, len(self.model.paths) + len(self.unused))
-        return with_footnotes(diff, self.footnotes_for(faults) if faults else ())
+        hints = self.hints_for(faults) if faults else Hints(())
+        return report(faults, hints, len(self.model.paths) + len(self.unused))
 
     def require(self) -> None:
         if self.faults:
@@ -216,14 +214,22 @@ def _match(
     if not faults:
         return match
 
-    def footnotes_for(reported: Sequence[Fault]) -> Sequence[str]:
+    def hints_for(reported: Sequence[Fault]) -> Hints:
         # A weight that is still encoded goes by other names and shapes, and is not new for that.
         footnotes = encoded.footnotes()
-        if footnotes or is_saving:
-            return footnotes
-        return new_part_footnotes(reported, assignment.uses, model)
+        if footnotes or source is None:
+            return Hints(reported, footnotes)
+        free = {x.key for x in unused if not left_out.includes(x) and not encoded.advice_for(x)}
+        unruled = {model.paths[use.first_position] for use in assignment.uses if use.is_unruled}
+        left = Leftovers(model, source, free, unruled, may_be_tied=not is_saving)
+        hints = renaming_hints(reported, left)
+        footnotes = [*hints.footnotes, *square_footnotes(reported, unruled, model)]
+        if not is_saving:
+            absent = [x for x in reported if x.mismatch.path not in hints.found_elsewhere]
+            footnotes += new_part_footnotes(absent, assignment.uses, model)
+        return hints._replace(footnotes=footnotes)
 
-    return dataclasses.replace(match, footnotes_for=footnotes_for)
+    return dataclasses.replace(match, hints_for=hints_for)
 
 
 def _require_distinct(paths: Sequence[str]) -> None:
