@@ -8,6 +8,8 @@ import inspect
 import re
 from pathlib import Path
 
+from docutils import nodes
+from sphinx import addnodes
 from sphinx.util import logging
 
 import jaxmeta
@@ -18,7 +20,7 @@ release = jaxmeta.__version__
 root_doc = "docs/index"
 include_patterns = ["docs/*.md", "README.md", "CHANGELOG.md"]
 exclude_patterns = [".*", "build"]
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_copybutton"]
 
 nitpicky = True
 myst_heading_anchors = 4
@@ -33,6 +35,11 @@ html_theme = "furo"
 html_title = "jaxmeta"
 html_show_copyright = False
 html_copy_source = False
+html_static_path = ["site.css"]
+html_css_files = ["site.css"]
+# A copied example has no prompts and no output, so it can be pasted into a script.
+copybutton_prompt_text = r">>> |\.\.\. |\$ "
+copybutton_prompt_is_regexp = True
 
 
 def add_navigation(app, page, source):
@@ -88,6 +95,20 @@ def converted(match):
     return f"``{code}``\\ {suffix}" if suffix else f"``{code}``"
 
 
+def link_public_names(app, document):
+    """A page's first mention of a public name leads to its entry in the reference."""
+    if app.env.docname in (root_doc, "docs/reference"):
+        return
+    unlinked = set(jaxmeta.__all__)
+    for code in list(document.findall(nodes.literal)):
+        name = code.astext()
+        if name in unlinked and isinstance(code.parent, nodes.paragraph):
+            unlinked.remove(name)
+            link = addnodes.pending_xref(refdomain="py", reftype="obj", reftarget=f"jaxmeta.{name}")
+            code.replace_self(link)
+            link.append(code)
+
+
 def require_every_public_name(app, env):
     public = [f"jaxmeta.{name}" for name in jaxmeta.__all__]
     public += [f"jaxmeta.strategies.{name}" for name in strategies.__all__]
@@ -107,5 +128,6 @@ def setup(app):
     app.connect("source-read", add_docstrings)
     # Before napoleon, whose own output is already reStructuredText.
     app.connect("autodoc-process-docstring", as_restructured_text, priority=400)
+    app.connect("doctree-read", link_public_names)
     app.connect("env-check-consistency", require_every_public_name)
     app.connect("build-finished", add_front_page)
