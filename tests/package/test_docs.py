@@ -38,7 +38,12 @@ def test_the_reference_lists_every_public_name_once():
     assert sorted(listed) == sorted(public), "give each name a line in docs/reference.md"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def as_case(page):
+    marks = [pytest.mark.torch] if "import torch" in text_of(page) else []
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", list(map(as_case, PAGES)))
 def test_the_manuals_examples_and_links(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = text_of(page)
@@ -46,6 +51,8 @@ def test_the_manuals_examples_and_links(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
     blocks = re.findall(r"```(?:python|pycon)\n(.*?)```", text, re.DOTALL)
     assert all(block.startswith(">>> ") for block in blocks)
+    if "import torch" in text:
+        pytest.importorskip("torch")
     if "from flax import nnx" in text:
         import_nnx()
     test = doctest.DocTestParser().get_doctest("\n".join(blocks), {}, page.name, str(page), 0)

@@ -1,6 +1,6 @@
 """jaxmeta's notes in a safetensors header: one entry of its metadata, whose text is JSON.
 
-The format is permanent, and docs/porting.md describes it. A reader passes over the fields that it
+The format is permanent, and docs/loading.md describes it. A reader passes over the fields that it
 does not know, so one that must not be passed over needs a new version.
 """
 

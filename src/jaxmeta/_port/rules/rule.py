@@ -29,7 +29,7 @@ class Rule:
     In a name, `{x}` matches text within one key, and `{*x}` one or more keys. A variable on both
     sides is carried over. One that is only in `stored` is an axis of the model's tensor, along
     which the stored ones are stacked, and may be an expression such as `{l + 3}`. One that is only
-    in `model` is an axis of the stored tensor. docs/porting.md has the whole grammar.
+    in `model` is an axis of the stored tensor. docs/rules.md has the whole grammar.
 
     Args:
         stored: The name in the file, in which `.` and `/` are the same, or a list of names.

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh
 
 from ..._meta.arrays import HostArray
 from ..calls import JaxprBody, callee_of
@@ -67,9 +67,9 @@ def _on_the_mesh_of(program: Program) -> contextlib.AbstractContextManager[objec
     """`jit` finds an Explicit mesh in its arguments, but a single operation may lack them."""
     if jax.sharding.get_abstract_mesh().empty:
         for array in (*(array for _, array in program.inputs), *program.body.consts):
-            sharding = getattr(array, "sharding", None)
-            if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
-                return jax.set_mesh(sharding.mesh)
+            mesh = getattr(getattr(array, "sharding", None), "mesh", None)
+            if isinstance(mesh, Mesh) and mesh.explicit_axes:
+                return jax.set_mesh(mesh)
     return contextlib.nullcontext()
 
 

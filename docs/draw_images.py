@@ -1,16 +1,19 @@
-"""Writes images/tree-of-bytes.png, a tree's notebook view. It needs `chromium` on the PATH."""
+"""Writes the pictures in images/ from real notebook views. It needs `chromium` and PyTorch."""
 
 import os
 import subprocess
 import tempfile
 from pathlib import Path
 
+import jax
+import numpy as np
+import torch
 from jax import P
 from jax.sharding import AbstractMesh
 
 import jaxmeta as jm
 
-IMAGE = Path(__file__).resolve().parent / "images" / "tree-of-bytes.png"
+IMAGES = Path(__file__).resolve().parent / "images"
 CHROMIUM = (
     "chromium --headless --disable-gpu --disable-quic --no-first-run --disable-sync "
     "--disable-background-networking --disable-component-update --hide-scrollbars "
@@ -31,6 +34,24 @@ def model() -> jm.TreeMeta:
     return params.shard(AbstractMesh((8,), ("data",)), rules=[("*/norm", P())], fsdp="data")
 
 
+def wrong_port() -> jm.Diff:
+    """Two layers of a port are right, and its third has the wrong GELU."""
+    torch.manual_seed(0)
+    original = torch.nn.Sequential()
+    for index in range(5):
+        original.add_module(f"dense{index}", torch.nn.Linear(64, 64, bias=False))
+        original.add_module(f"gelu{index}", torch.nn.GELU("none" if index == 2 else "tanh"))
+    weights = [weight.detach().numpy().T for weight in original.parameters()]
+
+    def port(weights, x):
+        for weight in weights:
+            x = jax.nn.gelu(x @ weight)
+        return x
+
+    x = 20 * np.random.default_rng(0).normal(size=(4, 64)).astype("float32")
+    return jm.compare(jm.record(original.eval(), torch.from_numpy(x)), port, weights, x)
+
+
 def screenshot(page: str, image: Path, width: int, height: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "page.html")
@@ -43,4 +64,5 @@ def screenshot(page: str, image: Path, width: int, height: int) -> None:
 
 
 if __name__ == "__main__":
-    screenshot(model()._repr_html_(), IMAGE, 980, 320)
+    screenshot(model()._repr_html_(), IMAGES / "tree-of-bytes.png", 980, 320)
+    screenshot(wrong_port()._repr_html_(), IMAGES / "errors-of-a-port.png", 560, 320)
