@@ -19,7 +19,7 @@ from .._meta.dtypes import BY_NAME, DType
 from .._meta.errors import MetaError
 from .._meta.expressions import Polynomial, parse
 from .._meta.flat import FlatTree
-from .._meta.paths import join
+from .._meta.paths import flatten_without_paths, join
 from .._meta.quant import scale_counts
 from .._meta.settings import is_tracing
 from .._meta.shapes import Dim, Shape, variadic_axis
@@ -40,7 +40,6 @@ MAX_LEAVES = 4096
 # JAX's symbolic dims, whose class is private. The dims under a `...` or `*name` are one tuple.
 DimRow: TypeAlias = tuple[Any, ...]
 
-_flatten = jax.tree_util.default_registry.flatten
 _DTYPES = frozenset(BY_NAME.values())
 # JAX's array classes are private, so they are learnt from their instances.
 _array_types: set[type] = {np.ndarray}
@@ -101,7 +100,7 @@ class CheckPlan:
 
     def row_of(self, tree: PyTree, strict: bool, values: bool = False) -> DimRow | None:
         """The row of `tree`'s dims, or `None` unless everything but those dims surely agrees."""
-        leaves, structure = _flatten(tree)
+        leaves, structure = flatten_without_paths(tree)
         if structure != self._structure:
             return None
         row = self._constants.copy()
@@ -234,7 +233,7 @@ class UnplannedTree(NamedTuple):
 
     def agrees_with(self, tree: PyTree) -> bool:
         """Whether both trees hold only arrays, which surely agree, weak types aside."""
-        leaves, structure = _flatten(tree)
+        leaves, structure = flatten_without_paths(tree)
         all_leaves = self.leaves + leaves
         if self.structure != structure or not _are_arrays(all_leaves):
             return False
@@ -267,7 +266,7 @@ def plan_of(metas: PyTree) -> CheckPlan | UnplannedTree:
     """The plan of a meta, or of a container of metas, which is found again by its content."""
     if type(metas) is TreeMeta or type(metas) is TensorMeta:
         return plan_of_value(metas)
-    leaves, structure = _flatten(metas, is_value)
+    leaves, structure = flatten_without_paths(metas, is_value)
     if not 0 < len(leaves) <= MAX_LEAVES:
         return UnplannedTree(leaves, structure)
     for leaf in leaves:

@@ -64,10 +64,12 @@ def flatten_without_paths(
 ) -> tuple[list[Any], TreeDef]:
     """`jax.tree.flatten` for a user's tree. It finds a path only for an error."""
     try:
-        return jax.tree.flatten(tree, is_leaf)
+        # `check` calls this for each batch, so it skips JAX's Python wrappers.
+        leaves, structure = jax.tree_util.default_registry.flatten(tree, is_leaf)
     except (ValueError, TypeError):
         _require_sortable_keys(tree, is_leaf)
         raise
+    return leaves, structure
 
 
 def _require_sortable_keys(tree: PyTree, is_leaf: Callable[[object], bool] | None) -> None:

@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from ..._meta.errors import MetaError
 from ..._meta.flat import FlatTree
+from ..._meta.paths import flatten_without_paths
 from ..._meta.types import PyTree
 from ..arguments import traceable
 from ..calls import JaxprBody
@@ -84,7 +85,8 @@ def _on_tensors(step: Callable[..., object], arguments: FlatTree) -> Callable[..
 
 
 def _arrays_in(tree: PyTree) -> list[object]:
-    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    leaves, _ = flatten_without_paths(tree)
+    return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
 
 def _trace_alone(
