@@ -93,6 +93,11 @@ def test_where_words_are_unknown_a_wrong_pairing_has_a_comment(name):
             metas(input_layernorm__weight=(4,), post_attention_layernorm__weight=(4,)),
             "would fit too: attn_norm/scale",
         ),
+        (
+            metas(attn_norm__scale=(4,)),
+            metas(input_layernorm__weight=(4,), post_attention_layernorm__weight=(4,)),
+            "would fit too: attn_norm/scale",
+        ),
         (metas(deconv__kernel=(2, 2, 4, 4)), metas(deconv__weight=(4, 4, 2, 2)), "a flip"),
         (metas(up__kernel=(2, 2, 3, 4)), metas(up__weight=(3, 4, 2, 2)), "unusual order"),
         (metas(embed__embedding=(16, 4)), metas(embed__weight=(10, 4)), "padded with zeros"),

@@ -332,10 +332,15 @@ def _rival(
         is_near = other.evidence >= chosen.evidence - _MARGIN
         if is_near and (owner is None or owner.evidence < other.evidence + _MARGIN):
             return other.stored
-        if owner is None or owner.evidence >= other.evidence + _CLEAR_LEAD:
+        if other.stored.shapes[0] != chosen.stored.shapes[0] or _is_told_from(chosen, other):
             continue
-        are_told_apart = _is_told_from(chosen, owner) or _is_told_from(owner, chosen)
-        if other.stored.shapes[0] == chosen.stored.shapes[0] and not are_told_apart:
+        if owner is None:
+            # A name may fit because it lacks a word: `attn/q` is no `cross_attn.q`.
+            is_ruled_out = set(chosen.stored.meaning.words) <= set(other.stored.meaning.words)
+        else:
+            has_lead = owner.evidence >= other.evidence + _CLEAR_LEAD
+            is_ruled_out = has_lead or _is_told_from(owner, chosen)
+        if not is_ruled_out:
             return other.stored
     return None
 
