@@ -105,6 +105,18 @@ def test_a_fault_among_many_small_arrays_is_found(dtype, at):
     assert [x[:2] for x in caught.value.diff] == [(str(at), "values")]
 
 
+@pytest.mark.parametrize("at", range(4))
+def test_small_arrays_of_both_libraries_are_checked_together(at):
+    for last in (np.ones(2, "f4"), np.ones(4, "f4")[::2]):
+        arrays = [jnp.ones(2), np.float32(1), np.ones((2, 2), "f4"), last]
+        metas = jm.describe(arrays)
+        jm.check(metas, arrays, values=True)
+        arrays[at] = arrays[at] * np.float32(NAN)
+        with pytest.raises(jm.MismatchError) as caught:
+            jm.check(metas, arrays, values=True)
+        assert [x.path for x in caught.value.diff] == [str(at)]
+
+
 def test_a_deleted_array_among_small_ones_is_named():
     arrays = {"kept": jnp.ones(2), "given": jnp.ones(2) + 1}
     metas = jm.describe(arrays)

@@ -5,6 +5,7 @@ Whenever it is unsure, or something is wrong, it gives up, and a `Comparison` de
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -22,7 +23,7 @@ from .._meta.flat import FlatTree
 from .._meta.paths import flatten_without_paths, join
 from .._meta.quant import scale_counts
 from .._meta.settings import is_tracing
-from .._meta.shapes import Dim, Shape, variadic_axis
+from .._meta.shapes import Dim, Shape, is_static, variadic_axis
 from .._meta.tensor import TensorMeta
 from .._meta.tree import TreeMeta, flat_view
 from .._meta.types import PyTree, TreeDef
@@ -31,7 +32,7 @@ from .dims import DimSolver, fold_variadic
 from .shardings import same_placement
 from .values.elements import Numbers, is_split_across_processes
 from .values.limits import LimitGroups, group_by_limits, limits_of
-from .values.within import are_within
+from .values.within import MAX_POOLED_SIZE, are_within
 
 MAX_TREES = 128
 MAX_LEAVES = 4096
@@ -131,7 +132,7 @@ class CheckPlan:
             for position, is_weak in self._weak_types:
                 if getattr(leaves[position], "weak_type", False) != is_weak:
                     return None
-        if values and not self._has_good_values(leaves):
+        if values and not self._has_good_values(leaves, row):
             return None
         return tuple(row)
 
@@ -167,15 +168,26 @@ class CheckPlan:
                 shape = (*shape[:variadic], *shape[variadic], *shape[variadic + 1 :])
             solver.match_meta(join(prefix, path), meta, shape)
 
-    def _has_good_values(self, leaves: Sequence[Numbers]) -> bool:
+    def _has_good_values(self, leaves: Sequence[Numbers], row: list[int]) -> bool:
         # These are checked by a comparison, which stages them or keeps the processes in step.
         if is_tracing() or _is_any_shared(leaves):
             return False
         try:
-            return self._limits is not None and are_within(self._limits, leaves)
+            limits = self._limits
+            return limits is not None and are_within(limits, leaves, row == self._row_if_small)
         except (MetaError, RuntimeError):
             # An array was deleted, for example. The comparison meets that too, and gives its path.
             return False
+
+    @functools.cached_property
+    def _row_if_small(self) -> list[int] | None:
+        """The row that the metas ask for, if they give every size and all the tensors are small."""
+        row = self._constants.copy()
+        for shape in map(_stored_shape, self.flat.metas):
+            if not is_static(shape) or math.prod(shape) > MAX_POOLED_SIZE:
+                return None
+            row += shape
+        return row
 
     @functools.cached_property
     def _limits(self) -> LimitGroups | None:

@@ -30,16 +30,26 @@ from .outliers import (
 from .pacing import Results
 
 # Starting a program costs more than its work on this few elements, so such arrays share one.
-_MAX_POOLED_SIZE = 2**12
+MAX_POOLED_SIZE = 2**12
 _MAX_POOLED_ARRAYS = 512
 _HOST_TYPES = (np.ndarray, np.generic)
 _shape = operator.attrgetter("shape")
 
 
-def are_within(groups: LimitGroups, arrays: Sequence[Numbers]) -> bool:
-    """Whether every array is within its limits."""
+def are_within(groups: LimitGroups, arrays: Sequence[Numbers], are_small: bool = False) -> bool:
+    """Whether every array is within its limits.
+
+    Asking each array for its class and size is slow. It is spared if the caller knows that they
+    `are_small`: that none has more than `MAX_POOLED_SIZE` elements.
+    """
     pools: list[tuple[ValueLimits, list[jax.Array]]] = []
     for limits, positions in groups:
+        if are_small and limits.scalars and 1 < len(positions) <= _MAX_POOLED_ARRAYS:
+            elements = _joined_on_host([arrays[position] for position in positions])
+            if elements is not None:
+                if not _is_within_on_host(limits, elements):
+                    return False
+                continue
         on_devices = []
         for position in positions:
             array = arrays[position]
@@ -69,7 +79,7 @@ def _is_within_on_host(limits: ValueLimits, array: HostArray) -> bool:
         return not outside(np, real, limits.low, limits.high).any()
     low, high = limits.scalars
     # If there is a NaN, it is both the minimum and the maximum, and fails these comparisons.
-    if array.size > _MAX_POOLED_SIZE:
+    if array.size > MAX_POOLED_SIZE:
         return bool(low <= array.min().item() and array.max().item() <= high)
     # `argmin` starts sooner than `min`, but copies an array that is read-only or strided.
     return bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)
@@ -77,7 +87,7 @@ def _is_within_on_host(limits: ValueLimits, array: HostArray) -> bool:
 
 def _pooled(arrays: list[jax.Array], limits: ValueLimits) -> Iterator[list[jax.Array] | HostArray]:
     """The arrays in pools: each a list for one program to check, or its elements on the host."""
-    largest_pooled = _MAX_POOLED_SIZE if limits.is_uniform else -1
+    largest_pooled = MAX_POOLED_SIZE if limits.is_uniform else -1
     small = arrays
     # Asking each array for its size is slow, and a tree has few distinct shapes.
     if max(map(math.prod, set(map(_shape, arrays)))) > largest_pooled:
@@ -97,9 +107,10 @@ def _pooled(arrays: list[jax.Array], limits: ValueLimits) -> Iterator[list[jax.A
 
 
 def _joined_on_host(buffers: list[Any]) -> HostArray | None:
-    """The elements of JAX arrays that each lie on one CPU device, or `None` for other arrays.
+    """The elements of arrays that each lie in one piece on the host, or `None` for other arrays.
 
-    Only those arrays have Python's buffer protocol. Reading them so needs no compiling.
+    Of JAX's arrays, only those on one CPU device have Python's buffer protocol.
+    Reading them so needs no compiling.
     """
     try:
         return np.frombuffer(b"".join(buffers), buffers[0].dtype)
