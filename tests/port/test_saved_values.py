@@ -143,7 +143,8 @@ def test_tied_bools_must_agree(path):
 def test_equinox_keeps_the_mode_that_the_program_gave_it(path):
     eqx = pytest.importorskip("equinox")
     jm.save({"model": eqx.nn.Dropout(0.25), "inference": False}, path)
-    loaded = jm.load({"model": eqx.nn.Dropout(0.5, inference=True), "inference": True}, path)
+    with pytest.warns(UserWarning, match="model/p from the model's 0.5 to the stored 0.25. To"):
+        loaded = jm.load({"model": eqx.nn.Dropout(0.5, inference=True), "inference": True}, path)
     assert (loaded["model"].p, loaded["model"].inference) == (0.25, True)
     assert loaded["inference"] is False
 

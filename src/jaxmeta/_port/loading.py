@@ -22,6 +22,7 @@ from .._meta.tensor import TensorMeta
 from .._meta.types import PyTree
 from .fresh.making import make_fresh
 from .fresh.plan import InitOption, plan_fresh, require_init
+from .hyperparameters import hyperparameters_of, warn_of_changes
 from .in_memory import open_arrays
 from .matching.match import Allowed, Match, match_for_loading
 from .moving.downloads import download_files
@@ -115,7 +116,8 @@ def load(
     Returns:
         Arrays that own their memory, in the structure of `metas`. Where a rule leaves a tensor
         out and there is no `init`, it is the array that `metas` held there, or `None`. A Python
-        number or bool stays one.
+        number or bool stays one, with the stored value. If that changes a hyperparameter, such as
+        the rate of an Equinox `Dropout`, there is a warning.
 
     Raises:
         MismatchError: The headers or `init` do not fit. It lists every fault, and no weight has
@@ -130,6 +132,7 @@ def load(
     bfloat16[2,3]
     """
     model = flatten_tree(metas)
+    hyperparameters = hyperparameters_of(model)
     library = library_of(xp)
     require_progress(progress)
     if not isinstance(decode, bool | None):
@@ -160,7 +163,8 @@ def load(
         # The hub draws bars of its own, which are done before ours appears.
         download_files(scheduled)
         arrays = execute(scheduled, loader, progress)
-    return _rebuild(model, matched, arrays, loaded_flags(model, derived, parsed))
+    flags = loaded_flags(model, derived, parsed)
+    return _rebuild(model, matched, arrays, flags, hyperparameters)
 
 
 def match_tree(
@@ -202,13 +206,20 @@ def _require_loadable(match: Match, source: Source) -> None:
 
 
 def _rebuild(
-    model: UserTree, match: Match, arrays: Mapping[int, LibraryArray], flags: Mapping[str, bool]
+    model: UserTree,
+    match: Match,
+    arrays: Mapping[int, LibraryArray],
+    flags: Mapping[str, bool],
+    hyperparameters: Mapping[str, object],
 ) -> PyTree:
     numbers = {}
     for position, array in arrays.items():
         if model.flat.paths[position] in model.numbers:
             numbers[position] = np.asarray(array).item()
     loaded: dict[int, object] = {**arrays, **with_all_digits(numbers, match)}
+    # What `init` gave is the program's own.
+    stored = {model.flat.paths[at]: loaded[at] for at in numbers if match.metas[at] is not None}
+    warn_of_changes(hyperparameters, {**stored, **flags}, match)
     leaves = []
     for position, path in enumerate(model.flat.paths):
         leaves.append(loaded.get(position, model.values.get(path)))

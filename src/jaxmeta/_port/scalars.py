@@ -74,10 +74,16 @@ def with_stored_flags(
 
 
 def with_flag_rules_used(match: Match, tree: UserTree, rules: Sequence[ParsedRule]) -> Match:
-    """A rule that only renames a flag, or leaves one out, is not idle."""
-    if not match.faults or not tree.flags:
+    """A rule that only renames a flag or a carried number, or leaves one out, is not idle."""
+    if not match.faults:
         return match
-    used = _stored_names(tree, tree.flags, rules).rules
+    paths = list(tree.flags)
+    for path, leaf in zip(tree.flat.leaf_paths, tree.flat.leaves, strict=True):
+        if is_number(leaf):
+            paths.append(path)
+    used = _stored_names(tree, paths, rules).rules
+    if not used:
+        return match
     faults = []
     for fault in match.faults:
         if fault.mismatch.field != "rule" or fault.mismatch.expected not in used:

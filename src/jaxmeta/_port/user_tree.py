@@ -1,7 +1,7 @@
 """A tree that the user gave to `load`, `save` or `diff`, with all that one flattening tells."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import jax
 
@@ -109,8 +109,12 @@ def _flags_in(flat: FlatTree) -> dict[str, bool]:
         if type(leaf) is bool:
             flags[path] = leaf
     # Equinox keeps in `inference` how a model is being run, which is for the program to say.
-    for first, module in nodes_in(flat.structure, imported_class("equinox", "Module")):
-        for path in flat.leaf_paths[first : first + module.num_leaves]:
-            if path.rpartition("/")[2] == "inference":
-                flags.pop(path, None)
+    for path in paths_in_equinox_modules(flat):
+        if path.rpartition("/")[2] == "inference":
+            flags.pop(path, None)
     return flags
+
+
+def paths_in_equinox_modules(flat: FlatTree) -> Iterator[str]:
+    for first, module in nodes_in(flat.structure, imported_class("equinox", "Module")):
+        yield from flat.leaf_paths[first : first + module.num_leaves]

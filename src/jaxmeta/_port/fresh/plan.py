@@ -69,6 +69,9 @@ def plan_fresh(init: InitOption, model: UserTree, match: Match, *, may_cast: boo
             raise located(flat.paths[grown[0]], MetaError(reason))
         return FreshPlan()
     left_out = [position for position, meta in enumerate(match.metas) if meta is None]
+    if _is_number(init):
+        # The 0 that is meant for a new bias must not become a dropout rate.
+        left_out = [position for position in left_out if flat.paths[position] not in model.numbers]
     positions = sorted(left_out + grown)
     if not positions:
         return FreshPlan()

@@ -9,11 +9,13 @@ from ..._meta.tensor import TensorMeta
 from ..._meta.value import altered, per_value
 from ..rules.rule import Rule, has_arithmetic
 from ..rules.templates import as_path
+from ..user_tree import NUMBER_METAS
 from .assignment import PendingUse
 from .faults import Fault
 
 _BLANK = TensorMeta(None, None)
 _NUMERIC_KINDS = ("bool", "int", "float", "complex")
+_NO_CAST = "cast=False allows no change of dtype"
 
 
 @per_value
@@ -52,6 +54,11 @@ def cast_faults(
         takes_stored_dtype = metas[position].dtype is None and not is_saving
         for stored, keys in keys_by_dtype.items():
             reason = why_no_cast(dtype, stored, is_quantized=is_quantized, may_cast=may_cast)
+            if reason == _NO_CAST and not is_saving and _is_python_number(model.metas[position]):
+                reason = (
+                    f"{reason}, and the model has a Python number here; make it an array, as with "
+                    f"jnp.{dtype_name(stored)}(0), which also saves jit a second trace"
+                )
             reason = reason or _why_no_arithmetic(stored, use.rule.rule)
             if reason is None and takes_stored_dtype and stored is not dtype:
                 reason = "its stored tensors differ in dtype; give the model's tensor a dtype"
@@ -76,8 +83,12 @@ def why_no_cast(
     if is_quantized and kind == "float" and stored is not model:
         return "the model's tensor is quantized, and a cast would not apply its scales"
     if not may_cast and stored is not model:
-        return "cast=False allows no change of dtype"
+        return _NO_CAST
     return None
+
+
+def _is_python_number(meta: TensorMeta) -> bool:
+    return any(meta is number for number in NUMBER_METAS.values())
 
 
 def _why_no_arithmetic(stored: DType | None, rule: Rule) -> str | None:

@@ -30,7 +30,7 @@ def new_part_footnotes(
     footnotes = []
     if absent:
         footnotes.append(
-            f"if what is missing is new, put Rule(None, {_globs_for(absent, model.paths)}) first, "
+            f"if what is missing is new, put Rule(None, {globs_for(absent, model.paths)}) first, "
             "and pass init= a number or the function that makes the model"
         )
     if lacks_a_term:
@@ -47,7 +47,7 @@ def new_part_footnotes(
     return footnotes
 
 
-def _globs_for(absent: Sequence[str], paths: Iterable[str]) -> str:
+def globs_for(absent: Sequence[str], paths: Iterable[str]) -> str:
     """Python's text for globs that match these paths and no other, if a few do."""
     present = set(paths).difference(absent)
     globs: list[str] = []
