@@ -138,6 +138,20 @@ def test_arrays_that_the_step_closes_over_are_pointed_out():
     assert "Not counted: 2.0 MiB of arrays that the step closes over" in text
 
 
+def test_offloaded_arguments_are_pointed_out_on_a_cpu(auto_mesh):
+    offloaded = floats(1024).shard(auto_mesh, memory_kind="pinned_host")
+    memory = jm.step_memory(lambda x: -jax.device_put(x, jax.memory.Space.Device), offloaded)
+    assert memory.arguments == 4096
+    assert "what is offloaded counts here too" in repr(memory)
+
+
+def test_a_ref_is_changed_in_place():
+    ref = jax.new_ref(jnp.ones(256))
+    memory = jm.step_memory(jax.jit(lambda ref: jax.ref.set(ref, 0, 2.0)), ref)
+    assert memory.arguments == memory.donated == 1024
+    assert ref[0] == 1
+
+
 def test_an_nnx_step_counts_what_it_changes_in_place():
     nnx = import_nnx()
     optax = pytest.importorskip("optax")

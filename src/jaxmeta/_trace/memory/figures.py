@@ -46,7 +46,10 @@ def compile_figures(step: LoweredStep) -> CompiledFigures:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise OverCapacityError(str(error)) from error
         raise
-    shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+    # JAX fails to give the outputs' shardings if an argument is a `Ref`.
+    shardings = jax.tree.leaves(compiled.input_shardings) or jax.tree.leaves(
+        compiled.output_shardings
+    )
     devices = devices_of(shardings[0]) if shardings else [default_device()]
     memory: Any = compiled.memory_analysis()
     if memory is None:

@@ -45,6 +45,7 @@ class MemoryDetails:
     device_count: int = 1
     device_kind: str = ""
     has_auto_axes: bool = False
+    has_offloaded: bool = False
     unread: int = 0
     constants: int = 0
     next_size: int | None = None
@@ -116,7 +117,7 @@ def _tables(memory: StepMemory, details: MemoryDetails) -> list[SummaryTable]:
     sections = []
     for section in (parts, totals):
         sections.append([(label, format_bytes(nbytes)) for label, nbytes in section])
-    notes = [_verdict(memory, details), _compiled_by(memory, details), *_cautions(details)]
+    notes = [_verdict(memory, details), _compiled_by(memory, details), *_cautions(memory, details)]
     header = (_format_sizes(memory.sizes), "per device")
     tables = [SummaryTable(header, sections, notes, numbers=1)]
     if details.values:
@@ -154,8 +155,10 @@ def _compiled_by(memory: StepMemory, details: MemoryDetails) -> str:
     return f"{text}."
 
 
-def _cautions(details: MemoryDetails) -> list[str]:
+def _cautions(memory: StepMemory, details: MemoryDetails) -> list[str]:
     cautions = []
+    if details.has_offloaded and memory.platform == "cpu":
+        cautions.append("A CPU is its own host, so what is offloaded counts here too.")
     if details.unread:
         cautions.append(f"The step does not read {format_bytes(details.unread)} of its arguments.")
     if details.constants >= _NOTABLE_BYTES:

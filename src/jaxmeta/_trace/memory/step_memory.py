@@ -8,6 +8,7 @@ import jax
 
 from ..._build.memory import device_memory
 from ..._meta.errors import MetaError, format_bytes
+from ..._meta.placement import is_offloaded
 from ..._meta.types import PyTree
 from ..._port.moving.progress import require_progress
 from ..arguments import flat_arguments
@@ -178,6 +179,7 @@ def _result(
         device_count=len(figures.devices),
         device_kind=device.device_kind,
         has_auto_axes=figures.has_auto_axes,
+        has_offloaded=any(is_offloaded(meta.sharding) for meta in step.arguments.metas),
         unread=figures.unread,
         constants=sum(getattr(constant, "nbytes", 0) for constant in step.body.consts),
         next_size=next_size,
