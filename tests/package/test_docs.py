@@ -38,6 +38,10 @@ def test_the_reference_lists_every_public_name_once():
     assert sorted(listed) == sorted(public), "give each name a line in docs/reference.md"
 
 
+def count_examples(text):
+    return len(re.findall(r"^>>> ", text, re.MULTILINE))
+
+
 def as_case(page):
     marks = [pytest.mark.torch] if "import torch" in text_of(page) else []
     return pytest.param(page, id=page.name, marks=marks)
@@ -51,11 +55,17 @@ def test_the_manuals_examples_and_links(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
     blocks = re.findall(r"```(?:python|pycon)\n(.*?)```", text, re.DOTALL)
     assert all(block.startswith(">>> ") for block in blocks)
-    if "import torch" in text:
-        pytest.importorskip("torch")
-    if "from flax import nnx" in text:
-        import_nnx()
-    test = doctest.DocTestParser().get_doctest("\n".join(blocks), {}, page.name, str(page), 0)
     # An example in any other kind of block would not be run.
-    assert len(test.examples) == len(re.findall(r"^>>> ", text, re.MULTILINE))
-    run_examples(test)
+    assert count_examples("\n".join(blocks)) == count_examples(text)
+    runnable = []
+    try:
+        for block in blocks:
+            if "import torch" in block:
+                pytest.importorskip("torch")
+            if "from flax import nnx" in block:
+                import_nnx()
+            runnable.append(block)
+    finally:
+        # Where PyTorch or NNX is missing, the examples before it still run.
+        source = "\n".join(runnable)
+        run_examples(doctest.DocTestParser().get_doctest(source, {}, page.name, str(page), 0))
