@@ -318,7 +318,7 @@ def _draw_values(draw: st.DrawFn, meta: TensorMeta) -> jax.Array | HostArray:
             low, high = map(int, stored_range(dtype, meta.quant.bits, meta.quant.narrow))
         wide = np.int64 if low else np.uint64
         return random.integers(low, high, shape, wide, endpoint=True).astype(dtype)
-    values = random.uniform(0.25, 4, shape)
+    values: HostArray = random.uniform(0.25, 4, shape)
     if _has_zero(dtype):
         values = values * random.integers(-1, 2, shape)
     if row.kind == "complex":

@@ -136,6 +136,17 @@ def test_a_strided_array_is_read_whole_and_no_further(size, bad):
 
 
 @pytest.mark.parametrize("way", ["good", "bad", "diff"])
+def test_many_sharded_arrays_behind_a_slow_one_do_not_deadlock(way, auto_mesh):
+    shapes = [(2**14, 384)] + [(384, 384)] * 100
+    metas = jm.TreeMeta([T(shape, "float32", bounds=(0, 1)) for shape in shapes])
+    metas = metas.shard(auto_mesh, fsdp=("data", "model"))
+    state = jm.full(metas, 2 if way == "bad" else 1)
+    for _ in range(3):
+        found = jm.diff(state if way == "diff" else metas, state, values=True)
+        assert len(found) == (len(shapes) if way == "bad" else 0)
+
+
+@pytest.mark.parametrize("way", ["good", "bad", "diff"])
 def test_offloaded_state_comes_to_the_devices_a_part_at_a_time(way, auto_mesh, monkeypatch):
     monkeypatch.setattr("jaxmeta._check.values.pacing.MAX_COPIED_BYTES", 3 * 16)
     on_host = jax.NamedSharding(auto_mesh, P("data"), memory_kind="pinned_host")

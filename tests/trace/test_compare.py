@@ -181,6 +181,17 @@ def test_arguments_may_be_sharded(mesh, is_set):
         assert numbers(jm.compare(recorded(), port, WRONG, x))[0] == 2
 
 
+def test_many_collectives_behind_a_slow_one_do_not_deadlock(auto_mesh):
+    metas = jm.TreeMeta([jm.TensorMeta((rows, 384), "float32") for rows in [2**14] + [384] * 100])
+    arrays = jm.ones(metas.shard(auto_mesh, fsdp=("data", "model")))
+
+    def total(arrays):
+        return sum(array.sum() for array in arrays)
+
+    for _ in range(3):
+        assert not jm.compare(jm.record(total, arrays), total, arrays)
+
+
 def test_rows_of_a_vmap_may_leave_a_loop_at_different_times():
     fn = jax.vmap(lambda x: jax.lax.while_loop(lambda x: x < 9, lambda x: 2 * x, x))
     *_, output = jm.record(fn, np.float32([1, 3, 5])).values()

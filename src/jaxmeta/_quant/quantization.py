@@ -139,7 +139,7 @@ def as_reals(values: object, *, saturates_from: float = math.inf) -> jax.Array |
     if narrow_dtype == array.dtype:
         return array
     with np.errstate(over="ignore"):
-        narrowed = array.astype(narrow_dtype)
+        narrowed: HostArray = array.astype(narrow_dtype)
     if np.isinf(narrowed).any():
         lost = array[np.isinf(narrowed) & (abs(array) < saturates_from)]
         if lost.size:

@@ -95,5 +95,5 @@ def _closed_range(dtype: DType, low: Bound, high: Bound) -> tuple[HostArray, Hos
 def _rounded(bound: float | HostArray, dtype: DType, working: DType) -> HostArray:
     """`bound` rounded as a value of `dtype` is, so that a bfloat16 0.1 is within a bound of 0.1."""
     with np.errstate(all="ignore"):
-        nearest = np.asarray(bound).astype(dtype).astype(working)
+        nearest: HostArray = np.asarray(bound).astype(dtype).astype(working)
         return np.where(np.isfinite(nearest) & np.isfinite(bound), nearest, bound).astype(working)

@@ -1,4 +1,4 @@
-"""Bringing arrays from the host's memory to the devices, a bounded part at a time."""
+"""Starting a program for each of many arrays, with a bound on what the devices hold meanwhile."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import jax
 import numpy as np
 
-from ..._meta.placement import for_computing, is_offloaded
+from ..._meta.placement import for_computing, is_offloaded, platform_of
 from ..._meta.settings import own_settings
 from .elements import Numbers
 
@@ -18,7 +18,7 @@ MAX_COPIED_BYTES = 2**28
 
 
 class Results(Generic[T]):
-    """Results that devices may still be computing. Unless much is copied, it waits once."""
+    """Results that devices may still be computing. It waits as seldom as is safe."""
 
     def __init__(self) -> None:
         self._started: list[T] = []
@@ -36,12 +36,21 @@ class Results(Generic[T]):
             self.fetch()
         self._copied_bytes += nbytes
         self._started.append(compute(*map(_in_device_memory, arrays)))
+        if any(map(_spans_cpus, arrays)):
+            # JAX 0.10's CPU backend deadlocks when many programs with collectives are queued.
+            jax.block_until_ready(self._started[-1])
 
     def fetch(self) -> list[T]:
         """All results so far, in order and on the host. The copies that they needed are freed."""
         self._fetched += jax.device_get(self._started)
         self._started, self._copied_bytes = [], 0
         return self._fetched
+
+
+def _spans_cpus(array: Numbers) -> bool:
+    if not isinstance(array, jax.Array):
+        return False
+    return array.sharding.num_devices > 1 and platform_of(array.sharding) == "cpu"
 
 
 def _offloaded_bytes(array: Numbers) -> int:

@@ -236,7 +236,7 @@ def _read_tables(
         row = rows[shard]
         if not row[_NUMBER]:
             continue
-        value = np.frombuffer(row[_VALUE].tobytes(), dtype)[0]
+        value = np.frombuffer(row[_VALUE].tobytes(), dtype, count=1).reshape(())
         outliers = Outliers(int(row[_NUMBER]), row[_PLACE][:rank].tolist(), value)
         mismatch, text = report_outliers(tensor, outliers)
         if row[_ELEMENTS]:

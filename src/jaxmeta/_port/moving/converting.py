@@ -89,7 +89,7 @@ def _run_alike(source: HostArray, target: HostArray) -> bool:
     """Whether both have long unbroken rows along the same axis, which NumPy copies well."""
     for axis, size in enumerate(target.shape):
         if size >= SHORTEST_LOOP and target.strides[axis] == target.itemsize:
-            return source.strides[axis] == source.itemsize
+            return bool(source.strides[axis] == source.itemsize)
     return False
 
 
@@ -111,7 +111,7 @@ def _spread_out(values: HostArray, axis: int, dtype: DType) -> HostArray:
     rows = np.empty((len(in_order), row_size + CACHE_LINE_BYTES // dtype.itemsize), dtype)
     copy = rows[:, :row_size].reshape(in_order.shape)
     _copy(in_order, copy)
-    return copy.transpose(np.argsort(order))
+    return copy.transpose(np.argsort(order).tolist())
 
 
 def converted(values: HostArray, dtype: DType, rule: Rule, *, is_saving: bool) -> HostArray:

@@ -215,6 +215,9 @@ class _StepwiseRun:
     def _made(
         self, operand: Operand, origin: Origin, parents: Iterable[RunValue], runner: Runner
     ) -> RunValue:
+        if isinstance(operand, jax.Array):
+            # JAX 0.10's CPU backend deadlocks when many programs with collectives are queued.
+            operand.block_until_ready()
         numbers = tuple(parent.number for parent in parents)
         value = RunValue(operand, self._count, origin, numbers, runner)
         self._count += 1
