@@ -3,7 +3,9 @@
 import random
 import re
 
+import jax
 import numpy as np
+import optax
 import pytest
 from helpers.named_ports import PORTS
 from hypothesis import given
@@ -208,6 +210,50 @@ def test_whatever_the_names_a_draft_is_python_and_accounts_for_every_tensor(shap
     assert not jm.diff(model, stored, rules=rules)
     comments = comments_by_rule(rules)
     assert all(comments[rule] for rule in rules if None in (rule.stored, rule.model))
+
+
+def train_state(params, holder):
+    return {"params": params, holder: jm.eval_meta(optax.adamw(1).init, params)}
+
+
+@pytest.mark.parametrize("holder", ["opt_state", "optimizer", "moments"])
+@pytest.mark.parametrize("name", ["bert-linen", "gpt2-nnx"])
+def test_an_optimizers_state_takes_no_weight(name, holder):
+    port = PORTS[name]()
+    unused = np.ones_like(next(x for key, x in port.stored.items() if x.shape == (12, 12)))
+    stored = {**port.stored, "spare.dense.weight": unused}
+    state = train_state(port.model, holder)
+    rules = jm.draft_rules(state, stored)
+    assert len([rule for rule in rules if holder in repr(rule)]) == 1
+    loaded = jm.load(state, stored, rules=rules, init=0, xp=np)
+    assert not any(x.any() for x in jax.tree.leaves(loaded[holder]))
+    right = jm.load(port.model, stored, rules=port.rules, subset=True, xp=np)
+    assert not jm.diff(right, loaded["params"], values=True)
+    with pytest.raises(jm.MismatchError, match=f"would fill {len(port.model)} of the missing"):
+        jm.load(state, stored)
+
+
+def test_weights_alone_fill_a_train_state_by_one_rule():
+    params = metas(embed=(9, 4), up__w=(4, 8), down__w=(8, 4))
+    assert jm.draft_rules(train_state(params, "opt_state"), params) == (
+        Rule(None, "opt_state/*"),
+        Rule("{*p}", "params/{*p}"),
+    )
+
+
+def test_a_new_weight_takes_no_stored_moment():
+    params = metas(embed=(9, 4), up__w=(4, 8), down__w=(8, 4))
+    model = {"params": params | metas(gate__w=(4, 8), head__w=(4, 9))}
+    stored = jm.describe(train_state(params, "opt_state"))
+    rules = jm.draft_rules(model, stored)
+    assert Rule(None, "params/gate/w") in rules
+    assert [rule for rule in rules if "opt_state" in repr(rule)] == [Rule("opt_state/*", None)]
+
+
+def test_a_layer_called_mu_is_no_moment():
+    model = metas(heads__0__mu__kernel=(4, 2), heads__0__logvar__kernel=(4, 3))
+    stored = metas(fc_mu__weight=(2, 4), fc_logvar__weight=(3, 4))
+    assert "None" not in str(jm.draft_rules(model, stored))
 
 
 def test_decode_must_be_a_bool():

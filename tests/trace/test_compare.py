@@ -245,6 +245,34 @@ def test_a_factor_is_named():
     assert "the recorded ones times -4." in str(diff)
 
 
+def attending(x, is_real, masks_queries=False, fill=-1e30, last=jnp.tanh):
+    seen = is_real[:, None, :] & (is_real[:, :, None] | (not masks_queries))
+    scores = jnp.where(seen, jnp.einsum("bqd,bkd->bqk", x, x) / 4, fill)
+    mixed = jnp.einsum("bqk,bkd->bqd", jax.nn.softmax(scores), x)
+    return last(mixed @ W[0]) @ W[1]
+
+
+@pytest.mark.parametrize("fill", [-1e30, -math.inf])
+def test_rows_of_padding_are_told_from_a_mistake_in_all_rows(fill):
+    x = jax.random.normal(jax.random.key(2), (2, 6, X.shape[1]))
+    is_real = np.arange(6)[None] < np.array([[6], [2]])
+    recorded = jm.record(attending, x, is_real)
+    port = functools.partial(attending, masks_queries=True, fill=fill)
+    report = str(jm.compare(recorded, port, x, is_real))
+    assert "Only 4 of its 12 rows differ, first [1, 2]" in report
+    assert "The outputs agree in all other rows" in report
+
+    wrong = functools.partial(port, last=jnp.sin)
+    report = str(jm.compare(recorded, wrong, x, is_real))
+    assert "Only 4 of its 12 rows" in report
+    assert "The outputs agree" not in report
+
+    whole = np.ones_like(is_real)
+    recorded = jm.record(attending, x, whole)
+    assert not jm.compare(recorded, port, x, whole)
+    assert "rows" not in str(jm.compare(recorded, wrong, x, whole)).partition("The error")[0]
+
+
 def test_a_wrong_order_is_named():
     diff = jm.compare(recorded(), lambda: plain(W, X)[::-1])
     assert numbers(diff) == [4]

@@ -83,19 +83,21 @@ def draft_rules(metas: PyTree, source: object, *, decode: bool = False) -> tuple
 
     drafted = []
     lone = [entry for entry in ours if entry not in proposal.partners]
-    for entries, globs in _left_out(lone, [entry.name for entry in ours], str):
+    for entries, globs in _left_out(lone, ours, str):
         doubt = f"nothing stored fits {_shown(entries)}; if it is new, pass init= to load"
         drafted.append(DraftedRule(Rule(None, globs), [doubt]))
     drafted += proposal.rules
     used = {entry.name for entries in proposal.partners.values() for entry in entries}
-    drafted += _unused([entry for entry in theirs if entry.name not in used], derived)
+    drafted += _unused([entry for entry in theirs if entry.name not in used], theirs, derived)
     return Draft.of(drafted)
 
 
-def _unused(lone: Sequence[Entry], source: Source) -> Iterator[DraftedRule]:
+def _unused(
+    lone: Sequence[Entry], stored: Sequence[Entry], source: Source
+) -> Iterator[DraftedRule]:
     by_key = {tensor.key: tensor for tensor in source.tensors}
     encoded = EncodedWeights(source, by_key.keys() - {x.name for x in lone}, is_saving=False)
-    for entries, globs in _left_out(lone, list(by_key), as_path):
+    for entries, globs in _left_out(lone, stored, as_path):
         doubt = f"the model has no place for {_shown(entries)}"
         advice = encoded.advice_for(by_key[entries[0].name])
         if advice is None:
@@ -105,14 +107,18 @@ def _unused(lone: Sequence[Entry], source: Source) -> Iterator[DraftedRule]:
 
 
 def _left_out(
-    lone: Sequence[Entry], names: Sequence[str], spelled: Callable[[str], str]
+    lone: Sequence[Entry], everything: Sequence[Entry], spelled: Callable[[str], str]
 ) -> Iterator[tuple[Sequence[Entry], list[str]]]:
     """Tensors that differ only in their numbers, and globs that match those and no other."""
-    every_name = list(map(spelled, names))
+    every_name = [spelled(entry.name) for entry in everything]
+    lone_optimizers = {entry.optimizer for entry in lone if entry.optimizer}
+    lone_optimizers -= {entry.optimizer for entry in set(everything).difference(lone)}
     families: dict[str, list[Entry]] = {}
     for entry in lone:
         glob = "*".join(map(literal_glob, split_numbers(entry.name)[0]))
-        if entry.holds == "other" and (last_key := _LAST_KEY.search(entry.name)):
+        if entry.optimizer in lone_optimizers:
+            glob = literal_glob(entry.optimizer) + "*"
+        elif entry.holds == "other" and (last_key := _LAST_KEY.search(entry.name)):
             # Counters and random keys are no weights, and are alike wherever they are.
             glob = "*" + literal_glob(last_key[0])
         families.setdefault(glob, []).append(entry)
@@ -134,6 +140,8 @@ def _glob_of(name: str) -> str:
 
 
 def _shown(entries: Sequence[Entry]) -> str:
+    if entries[0].optimizer and len({entry.texts for entry in entries}) > 1:
+        return f"{len(entries):,} tensors of the optimizer's state in {entries[0].optimizer[:-1]}"
     names = listing(entry.name for entry in entries)
     shapes = {entry.shape for entry in entries}
     if len(shapes) > 1 or not entries[0].shape:

@@ -178,6 +178,8 @@ class _Pairer:
     def _scored(self, model: Series, stored: Series) -> Iterator[Pairing]:
         if {model.first.holds, stored.first.holds} == {"float", "other"}:
             return
+        if bool(model.first.optimizer) != bool(stored.first.optimizer):
+            return
         likeness = self._likeness(model, stored)
         bonus = _SAME_NAME if _have_same_name(model, stored) else self._kinship(model, stored)
         if bonus is None:
@@ -267,7 +269,8 @@ class _Pairer:
 
     def tie_heads(self) -> None:
         """A head or an embedding that the file lacks may be the embedding that it has."""
-        heads = [entry for entry in self._model.unpaired if len(entry.shape or ()) == 2]
+        weights = [entry for entry in self._model.unpaired if not entry.optimizer]
+        heads = [entry for entry in weights if len(entry.shape or ()) == 2]
         tables = self._tables_in_use() if heads else []
         for entry in heads:
             head = Series([entry])
@@ -288,6 +291,7 @@ class _Pairer:
             if (
                 is_matrix
                 and (is_of_tokens or "head" in words)
+                and not entry.optimizer
                 and entry not in self._stored.unpaired
             ):
                 tables.append(Series([entry]))

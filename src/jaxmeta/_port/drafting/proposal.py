@@ -53,6 +53,9 @@ def propose(
     """
     partners: dict[Entry, Sequence[Entry]] = {}
     last_rules = []
+    if not any(entry.optimizer for entry in stored.unpaired):
+        # Moments outnumber the weights, and would hide a prefix that all of those have.
+        model = model.without(entry for entry in model.unpaired if entry.optimizer)
     renaming = find_renaming(model, stored)
     if renaming is not None:
         doubts = []

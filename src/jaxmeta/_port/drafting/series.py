@@ -13,6 +13,7 @@ from ..._meta.folding import fold_names, without_numbers
 from ..._meta.shapes import Shape
 from ..._meta.tensor import TensorMeta
 from ..rules.templates import as_path
+from .optimizers import optimizer_prefixes
 from .words import Meaning, meaning_of
 
 # `None` is a dim that the model leaves open.
@@ -52,6 +53,7 @@ class Entry:
         texts: The text around the numbers in `path`.
         meaning: What `path` says, with 0 for each number.
         alias: The name of a tied tensor that was not stored, if this entry stands for that.
+        optimizer: For a part of an optimizer's state, how all that state's names start.
     """
 
     name: str
@@ -62,6 +64,7 @@ class Entry:
     numbers: tuple[int, ...]
     meaning: Meaning
     alias: str | None = None
+    optimizer: str = ""
 
 
 class Seeking(NamedTuple):
@@ -77,15 +80,19 @@ class Seeking(NamedTuple):
 
 def entries_of(tensors: Iterable[tuple[str, TensorMeta]]) -> list[Entry]:
     named = list(tensors)
-    paths = _with_letters_as_names(_with_first_numbered([as_path(name) for name, _ in named]))
+    plain_paths = [as_path(name) for name, _ in named]
+    paths = _with_letters_as_names(_with_first_numbered(plain_paths))
+    optimizers = optimizer_prefixes(plain_paths)
     entries = []
     meanings: dict[tuple[str, ...], Meaning] = {}
-    for (name, meta), path in zip(named, paths, strict=True):
+    for (name, meta), path, optimizer in zip(named, paths, optimizers, strict=True):
         texts, numbers = split_numbers(path)
         if texts not in meanings:
             meanings[texts] = meaning_of("0".join(texts))
         shape, holds = _described(meta.shape, meta.dtype)
-        entries.append(Entry(name, path, shape, holds, texts, numbers, meanings[texts]))
+        entry = Entry(name, path, shape, holds, texts, numbers, meanings[texts])
+        entry.optimizer = name[: len(optimizer)]
+        entries.append(entry)
     return entries
 
 

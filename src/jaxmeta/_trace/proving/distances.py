@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._meta.arrays import HostArray
+from .rows import RowErrors, row_errors
 
 # A mask is filled with a number at least this large. It would drown all else in a norm.
 _MASK = 0.99e9
@@ -46,6 +47,7 @@ class Distance:
     but_for_factor: float
     # Whether one shape is the other with its axes moved, split or merged.
     shapes_fit: bool
+    rows: RowErrors | None
 
     @property
     def is_correlated(self) -> bool:
@@ -72,16 +74,20 @@ class Distance:
 
 def distance(expected: HostArray, found: HostArray) -> Distance:
     """Both are from `as_real`."""
+    shape = expected.shape
     expected, found = np.squeeze(expected), np.squeeze(found)
     arrangements = [found.transpose(axes) for axes in _orders_of_axes(found.shape, expected.shape)]
     shapes_fit = bool(arrangements) or _is_regrouping(found.shape, expected.shape)
     if not arrangements:
         arrangements = [found.reshape(expected.shape)]
-    in_order, factor, but_for_factor = min(_fit(expected, other) for other in arrangements)
+    fits = [_fit(expected, other) for other in arrangements]
+    in_order, factor, but_for_factor = min(fits)
+    nearest = arrangements[fits.index(min(fits))]
+    rows = row_errors(expected.reshape(shape), nearest.reshape(shape), in_order)
     in_any_order = in_order
     if in_order > _FAR:
         in_any_order, _, _ = _fit(np.sort(expected, axis=None), np.sort(found, axis=None))
-    return Distance(in_order, in_any_order, factor, but_for_factor, shapes_fit)
+    return Distance(in_order, in_any_order, factor, but_for_factor, shapes_fit, rows)
 
 
 def _fit(expected: HostArray, found: HostArray) -> tuple[float, float, float]:

@@ -15,6 +15,7 @@ from .origins import Origin
 from .outputs import OutputVerdict, judge_outputs
 from .program import Program
 from .recording import RecordedStep
+from .rows import RowErrors
 from .second_run import measure
 from .survey import Pair, Survey, Targets, survey
 
@@ -28,6 +29,7 @@ class StepError(NamedTuple):
     key: str
     error: float
     departs: bool
+    rows: RowErrors | None
     repeats: bool = False
 
 
@@ -65,6 +67,7 @@ def find(steps: Sequence[RecordedStep], program: Program, rtol: float, rounding:
     pair = counterparts.get(targets.target_of[first]) if first < len(steps) else None
     if pair is not None and blame.is_multiple(pair):
         notes[:0] = _notes_on_factor(pair, errors, counterparts, targets, blame)
+    notes += _notes_on_rows(errors[first].rows, wrong, rtol)
     notes += _notes_on_order(first, targets, counterparts, flow, rtol)
     if rtol and rounding >= _PLAINLY_NEAR:
         notes.append("Floats this narrow can add up to a large error. To be sure, use float32.")
@@ -102,13 +105,15 @@ def _step_errors(
         if target in counterparts:
             numbers[position], found = counterparts[target]
             key = targets.steps[position].key
-            errors[position] = StepError(key, found.error, found.error > rtol, target != position)
+            departs = found.error > rtol
+            errors[position] = StepError(key, found.error, departs, found.rows, target != position)
     for index, verdict in enumerate(wrong):
         if verdict.position is None:
             position, key = len(targets.steps) + index, verdict.name
         else:
             position, key = verdict.position, targets.steps[verdict.position].key
-        errors[position] = StepError(key, verdict.error, departs=True)
+        rows = verdict.distance.rows if verdict.distance else None
+        errors[position] = StepError(key, verdict.error, departs=True, rows=rows)
         numbers[position] = verdict.number
     return errors, numbers
 
@@ -135,8 +140,8 @@ def _notes_on_outputs(
         if verdict.position is None or verdict.distance is None:
             recorded = [format_shape(step.array.shape) for step in targets.steps if step.is_output]
             notes.append(
-                f"{port} is {shape}, and no step has that size. Return only what was recorded, "
-                f"without padding: the recorded outputs are {', '.join(recorded[:4]) or 'none'}."
+                f"{port} is {shape}, and no step has that size. Return a recorded value with "
+                f"nothing cut or added: the outputs are {', '.join(recorded[:4]) or 'none'}."
             )
         elif not verdict.distance.shapes_fit:
             expected = format_shape(targets.steps[verdict.position].array.shape)
@@ -159,6 +164,23 @@ def _notes_on_factor(
         if errors[target].departs and not blame.is_multiple(later):
             notes.append(f"If that is meant, the port departs at {targets.steps[target].key}.")
             break
+    return notes
+
+
+def _notes_on_rows(
+    rows: RowErrors | None, wrong: Sequence[OutputVerdict], rtol: float
+) -> list[str]:
+    """`rows` are those of the first step that departs."""
+    differing = rows.differing(rtol) if rows else None
+    if differing is None:
+        return []
+    notes = [
+        f"Only {differing.sum():,} of its {differing.size:,} rows differ, first "
+        f"{np.argwhere(differing)[0].tolist()}. If those are padding, use an input with none."
+    ]
+    of_outputs = [verdict.distance.rows if verdict.distance else None for verdict in wrong]
+    if all(output and output.agree_outside(differing, rtol) for output in of_outputs):
+        notes.append("The outputs agree in all other rows.")
     return notes
 
 
