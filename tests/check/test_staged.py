@@ -159,6 +159,8 @@ def test_every_device_fails_so_that_none_waits(axis_type, way):
     ],
 )
 def test_one_bad_shard_fails_a_shard_map(axis_type, options, shard):
+    if "axis_names" in options and jax.__version_info__ < (0, 10, 2):
+        pytest.skip("this JAX cannot lower a callback in one shard_map within another")
     mesh = jax.make_mesh((4, 2), ("data", "model"), (axis_type,) * 2)
     body = lambda x: jax.lax.psum(total(x), "data")  # noqa: E731
     mapped = jax.shard_map(body, mesh=mesh, in_specs=P("data"), out_specs=P(), **options)

@@ -83,7 +83,7 @@ def test_the_error_gives_the_dicts_path(name, tmp_path, monkeypatch):
     "node",
     [
         collections.defaultdict(int, {0: META, "w": META}),
-        {None: META, "w": META},
+        {b"w": META, "w": META},
         {1j: META, 2j: META},
         {(0,): META, ("w",): META},
     ],

@@ -15,7 +15,7 @@ from jaxmeta._port.moving import loader
 # Each array is smaller than a large page, so that neighbours share one.
 ARRAY_BYTES, COUNT = 3 * 2**19, 64
 MEASURING = """
-import gc, json, pathlib, re, sys
+import gc, json, mmap, pathlib, re, sys, time, weakref
 import jax, numpy as np
 import jaxmeta as jm
 
@@ -23,6 +23,23 @@ def memory(field):
     gc.collect()  # JAX lets go of the host's arrays at a collection, or at its next call.
     return 1024 * int(re.search(field + r":\\s*(\\d+)", status.read_text())[1])
 
+# A step's result comes from malloc, whose own pages would blur what a donation gives back.
+mappings, map_pages = weakref.WeakSet(), mmap.mmap
+
+def counting(*arguments):
+    mappings.add(pages := map_pages(*arguments))
+    return pages
+
+def mapped(at_most=float("inf")):
+    # JAX's own threads may hold an array for a moment after its result is ready.
+    for _ in range(100):
+        gc.collect()
+        if sum(map(len, mappings)) <= at_most:
+            break
+        time.sleep(0.02)
+    return sum(map(len, mappings))
+
+mmap.mmap = counting
 status = pathlib.Path("/proc/self/status")
 jax.config.update("jax_num_cpu_devices", 4)
 mesh = jax.sharding.Mesh(jax.devices("cpu"), ("x",))
@@ -39,14 +56,14 @@ for place in places:
     arrays = list(jm.load(model, sys.argv[1], device=place).items())
     peak, loaded = memory("VmHWM"), memory("VmRSS")
     arrays[10][1].delete()
-    deleted = memory("VmRSS")
-    result = step(arrays[20][1]).block_until_ready()
-    donated = memory("VmRSS")
+    deleted, before = memory("VmRSS"), mapped()
+    step(arrays[20][1]).block_until_ready().delete()
+    after = mapped(at_most=before - arrays[20][1].nbytes)
     assert arrays[20][1].is_deleted()
     for key, array in arrays:
         assert array.is_deleted() or (np.asarray(array) == int(key[1:])).all()
-    figures.append([peak - start, loaded - deleted, donated - deleted])
-    del arrays, array, result
+    figures.append([peak - start, loaded - deleted, before - after])
+    del arrays, array
 print(json.dumps(figures))
 """
 
@@ -57,11 +74,10 @@ def test_a_load_takes_its_results_memory_and_each_array_gives_its_own_back(tmp_p
     jm.save(stored, tmp_path)
     figures = json.loads(run_python("-c", MEASURING, tmp_path, JAX_PLATFORMS="cpu"))
     assert len(figures) == 3
-    for peak, freed_by_deleting, added_by_donating in figures:
+    for peak, freed_by_deleting, freed_by_donating in figures:
         assert 0.9 < peak / (COUNT * ARRAY_BYTES) < 1.1
         assert 0.8 < freed_by_deleting / ARRAY_BYTES < 1.2
-        # The result takes the place of the array that was donated.
-        assert added_by_donating / ARRAY_BYTES < 0.3
+        assert freed_by_donating == ARRAY_BYTES
 
 
 @pytest.mark.parametrize("system", ["not Linux", "no large pages"])

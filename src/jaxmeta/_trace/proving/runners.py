@@ -42,7 +42,8 @@ class ShardRunner(Runner):
 
     def __init__(self, shard_map: JaxprEqn) -> None:
         self._params = shard_map.params
-        manual = self._params["newly_manual_axes"]
+        # JAX 0.10.0 has the shorter name.
+        manual = self._params.get("newly_manual_axes") or self._params["manual_axes"]
         self._axes = tuple(name for name in self._params["mesh"].axis_names if name in manual)
         self._programs: dict[Hashable, Callable[..., Sequence[Operand]]] = {}
 
