@@ -51,12 +51,13 @@ class ProgressBar:
                 self._display.update(self._display.task_ids[0], completed=self._done)
 
     def _start_display(self) -> "Progress | None":
-        from rich import progress
         from rich.console import Console
 
         console = Console(stderr=True)
         if not (self._is_asked_for or console.is_terminal or console.is_jupyter):
             return None
+        from rich import progress
+
         display = progress.Progress(
             self._label,
             progress.BarColumn(),
