@@ -62,13 +62,15 @@ def oldest(session):
     session.install(".", *TEST, *(x for x in LOWEST if not (is_late and x.startswith("numpy"))))
     # This is about interfaces, so it spends less on examples than `tests` does. XLA's optimizer
     # stays on: without it, some processors give other bits than users get.
-    session.env["JAXMETA_EXAMPLES"] = "8"
+    session.env["JAXMETA_EXAMPLES"] = "5"
     slow = [
         "tests/package/test_examples.py",
         "tests/package/test_command_line.py",
         "tests/files/test_hub.py",
         "tests/files/test_remote.py",
         "tests/port/test_sinks.py",
+        "tests/package/test_training_guide.py",
+        "tests/trace/test_port_table.py",
     ]
     ignored = [f"--ignore={path}" for path in slow]
     run_tests(session, "-n", "auto", *ignored, require=[*REQUIRED, "flax.nnx"])

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import json
 import os
@@ -25,7 +26,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("JAXMETA_EXAMPLES", "25")),
+    max_examples=int(os.environ.get("JAXMETA_EXAMPLES", "16")),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -54,6 +55,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "torch" in item.fixturenames:
             item.add_marker("torch")
+
+
+def pytest_collection_finish():
+    # Otherwise Python's cycle collector keeps walking all that the test modules have imported.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=MESHES)

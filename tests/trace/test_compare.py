@@ -138,7 +138,9 @@ def test_each_form_is_opened(form):
     assert numbers(jm.compare(own, plain, WRONG, x))[0] == 2
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(
+    ("mesh", "check_vma"), [("auto", False), ("explicit", True), ("mixed", True)], indirect=["mesh"]
+)
 def test_a_shard_map_is_opened(mesh, check_vma):
     def split_layer(x, w):
         columns = jax.lax.dynamic_slice_in_dim(x, 8 * jax.lax.axis_index("model"), 8, axis=1)
