@@ -24,6 +24,10 @@ TPU_SETTINGS = {
     "TPU_LOG_DIR": "disabled",
 }
 
+# Python then compiles only the modules that are used, and each of them once.
+os.environ["PIP_COMPILE"] = "0"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 
 def run_tests(session, *arguments, require=()):
     """Runs pytest, which fails rather than skips if a module in `require` is missing."""
@@ -76,7 +80,7 @@ def oldest(session):
     run_tests(session, "-n", "auto", *ignored, require=[*REQUIRED, "flax.nnx"])
 
 
-@nox.session
+@nox.session(default=False)
 def wheel(session):
     """The wheel runs the example outside the checkout, and a git URL installs."""
     folder = Path(session.create_tmp()).resolve()
