@@ -61,6 +61,14 @@ def bodies_of(equation: JaxprEqn) -> Iterator[tuple[str, JaxprBody]]:
                     yield f"{key}_{index}", JaxprBody.of(item)
 
 
+def manual_axes_of(shard_map: JaxprEqn) -> tuple[str, ...]:
+    """The mesh axes along which each device runs the body, in the mesh's order."""
+    parameters = shard_map.params
+    # The parameter was renamed within JAX 0.10.
+    key = "newly_manual_axes" if "newly_manual_axes" in parameters else "manual_axes"
+    return tuple(axis for axis in parameters["mesh"].axis_names if axis in parameters[key])
+
+
 def callee_of(equation: JaxprEqn) -> JaxprBody | None:
     """The jaxpr whose operations can take the equation's place, if it is just a call."""
     kind = equation.primitive.name

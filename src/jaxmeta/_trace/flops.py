@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
 
 from .._meta.flops import Flops, as_flops, largest, product, total
+from .calls import manual_axes_of
 
 # Primitives that JAX does not export, and that have no matrix product or convolution. One that is
 # neither exported nor listed here may be anybody's kernel, so its count is unknown.
@@ -70,10 +71,7 @@ def _plain_kinds() -> frozenset[str]:
 
 def _manual_sizes(shard_map: JaxprEqn) -> list[int]:
     """The sizes of the mesh axes along which each device runs the body."""
-    parameters = shard_map.params
-    # The parameter was renamed within JAX 0.10.
-    key = "newly_manual_axes" if "newly_manual_axes" in parameters else "manual_axes"
-    return [parameters["mesh"].shape[axis] for axis in parameters[key]]
+    return [shard_map.params["mesh"].shape[axis] for axis in manual_axes_of(shard_map)]
 
 
 def _shape(variable: Var | Literal) -> list[Flops]:

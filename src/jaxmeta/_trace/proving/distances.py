@@ -81,9 +81,9 @@ def distance(expected: HostArray, found: HostArray) -> Distance:
     if not arrangements:
         arrangements = [found.reshape(expected.shape)]
     fits = [_fit(expected, other) for other in arrangements]
-    in_order, factor, but_for_factor = min(fits)
-    nearest = arrangements[fits.index(min(fits))]
-    rows = row_errors(expected.reshape(shape), nearest.reshape(shape), in_order)
+    best = fits.index(min(fits))
+    in_order, factor, but_for_factor = fits[best]
+    rows = row_errors(expected.reshape(shape), arrangements[best].reshape(shape), in_order)
     in_any_order = in_order
     if in_order > _FAR:
         in_any_order, _, _ = _fit(np.sort(expected, axis=None), np.sort(found, axis=None))

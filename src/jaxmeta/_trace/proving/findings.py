@@ -112,8 +112,7 @@ def _step_errors(
             position, key = len(targets.steps) + index, verdict.name
         else:
             position, key = verdict.position, targets.steps[verdict.position].key
-        rows = verdict.distance.rows if verdict.distance else None
-        errors[position] = StepError(key, verdict.error, departs=True, rows=rows)
+        errors[position] = StepError(key, verdict.error, departs=True, rows=verdict.rows)
         numbers[position] = verdict.number
     return errors, numbers
 
@@ -178,8 +177,7 @@ def _notes_on_rows(
         f"Only {differing.sum():,} of its {differing.size:,} rows differ, first "
         f"{np.argwhere(differing)[0].tolist()}. If those are padding, use an input with none."
     ]
-    of_outputs = [verdict.distance.rows if verdict.distance else None for verdict in wrong]
-    if all(output and output.agree_outside(differing, rtol) for output in of_outputs):
+    if all(verdict.rows and verdict.rows.agree_outside(differing, rtol) for verdict in wrong):
         notes.append("The outputs agree in all other rows.")
     return notes
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._meta.errors import MetaError
 from .distances import Distance, as_real, distance
+from .rows import RowErrors
 from .stepping import RunValue
 from .survey import Targets
 
@@ -23,6 +24,10 @@ class OutputVerdict(NamedTuple):
     distance: Distance | None
     error: float
     is_right: bool
+
+    @property
+    def rows(self) -> RowErrors | None:
+        return self.distance.rows if self.distance else None
 
 
 def judge_outputs(

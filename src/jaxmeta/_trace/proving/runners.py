@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax.sharding import PartitionSpec
 
 from ..._meta.arrays import HostArray, varying_axes
+from ..calls import manual_axes_of
 
 # Whatever a jaxpr's variable can hold: an array, a Python number, a `Ref` or a token.
 Operand: TypeAlias = Any
@@ -42,9 +43,7 @@ class ShardRunner(Runner):
 
     def __init__(self, shard_map: JaxprEqn) -> None:
         self._params = shard_map.params
-        # JAX 0.10.0 has the shorter name.
-        manual = self._params.get("newly_manual_axes") or self._params["manual_axes"]
-        self._axes = tuple(name for name in self._params["mesh"].axis_names if name in manual)
+        self._axes = manual_axes_of(shard_map)
         self._programs: dict[Hashable, Callable[..., Sequence[Operand]]] = {}
 
     def enter(self, arrays: Sequence[Operand], variables: Sequence[Var]) -> Sequence[Operand]:
